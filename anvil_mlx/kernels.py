@@ -4,8 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
-from .turboquant.arrays import Array
+import numpy as np
+from numpy.typing import NDArray
+
+from .turboquant.arrays import Array, namespace
 from .turboquant.layout import HEAD, PAGE, PageFormat, PageLayout, pages_seen_from
+from .turboquant.shaping import Shaping, shaping_for
 
 MAX_STEP = 8  # up to this many tokens are a decoding step, drafts included; more are a prefill
 CPU_CHUNK = 192  # tokens in one pass: a whole number of pages and of matmul tiles
@@ -19,8 +23,15 @@ class LayerSpec:
 
     format: PageFormat
     heads: int  # KV heads
-    balance: Array  # float32 (heads, dim): multiplies the keys and divides the queries
+    balance: Array  # float32 (heads, dim): evens out the channels of keys
     skip_budget: float = SPARSE_V_BUDGET
+    emphasis: NDArray | None = None  # (heads, dim): what an error in a key's channel costs
+
+    @cached_property
+    def shaping(self) -> Shaping:
+        emphasis = np.ones(self.balance.shape) if self.emphasis is None else self.emphasis
+        shaping = shaping_for(self.format.keys, np.array(self.balance), emphasis)
+        return Shaping(*map(namespace(self.balance).asarray, shaping))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +79,7 @@ class Kernels(Protocol):
 
     name: str
 
-    def encode(self, layout: PageLayout, rows: Array, first_page: int, balance: Array) -> Array:
+    def encode(self, layout: PageLayout, rows: Array, first_page: int, shaping: Shaping) -> Array:
         """As `turboquant.pages.encode`."""
 
     def attend(self, window: Window, queries: Array, scale: float, sinks: Array | None) -> Array:

@@ -7,6 +7,7 @@ import mlx.core as mx
 from .kernels import MAX_STEP, Window, exact_shift
 from .turboquant import pages
 from .turboquant.layout import HEAD, PAGE, PageLayout
+from .turboquant.shaping import Shaping
 
 BLOCK_PAGES = 32  # decoded at a time, which bounds the scratch at any context length
 _MASKED = -1e30  # finite, so that a block with nothing to see gives no NaN
@@ -16,9 +17,9 @@ class ReferenceKernels:
     name = "reference"
 
     def encode(
-        self, layout: PageLayout, rows: mx.array, first_page: int, balance: mx.array
+        self, layout: PageLayout, rows: mx.array, first_page: int, shaping: Shaping
     ) -> mx.array:
-        return pages.encode(layout, rows, first_page, balance)
+        return pages.encode(layout, rows, first_page, shaping)
 
     def attend(
         self, window: Window, queries: mx.array, scale: float, sinks: mx.array | None
@@ -66,7 +67,7 @@ def _blocks(window: Window) -> Iterator[tuple[mx.array, mx.array, mx.array]]:
         last = min(first + BLOCK_PAGES, seen[-1])
         at = mx.arange(first * PAGE, last * PAGE)
         yield (
-            pages.decode(spec.format.keys, buffers.key_pages[:, first:last], spec.balance),
+            pages.decode(spec.format.keys, buffers.key_pages[:, first:last], spec.shaping),
             pages.decode(spec.format.values, buffers.value_pages[:, first:last]),
             (at >= HEAD) & (at < packed_end),
         )

@@ -25,7 +25,7 @@ def random_window(spec: LayerSpec, tokens: int, length: int, dtype: Any, sink: f
         return random.standard_normal((spec.heads, count, spec.format.dim), np.float32)
 
     sides = [
-        pages.encode(layout, rows(_DISTINCT_PAGES * PAGE), 1, np.array(spec.balance))
+        pages.encode(layout, rows(_DISTINCT_PAGES * PAGE), 1)
         for layout in (spec.format.keys, spec.format.values)
     ]
     paged = [xp.array(words.take(np.arange(packed), axis=1, mode="wrap")) for words in sides]

@@ -49,36 +49,46 @@ def llama_logits(gguf, cache_type, tokens):
     return llama.scores[:TOKENS]
 
 
+def passages(tokenizer, prose_file, count):
+    """For each kind of text, `count` passages that share nothing."""
+    prose = tokenizer.encode(prose_file.read_text("utf-8")[:200000])
+    code = tokenizer.encode(inspect.getsource(difflib))[6000:]
+
+    def recall(seed):
+        starts = np.random.default_rng(seed).integers(0, len(prose) - 16, TOKENS // 32)
+        return [token for start in starts for token in prose[start : start + 16]] * 2
+
+    return {
+        "prose": np.reshape(prose[: count * TOKENS], (count, TOKENS)).tolist(),
+        "code": np.reshape(code[: count * TOKENS], (count, TOKENS)).tolist(),
+        "recall": list(map(recall, range(count))),
+    }
+
+
+def measure(runner, gguf, tokens):
+    """The divergence of each of our settings, then of q4_0; then the first one's perplexity."""
+    caches = map(runner.new_cache, SETTINGS.values())
+    logits = (np.concatenate(list(all_logits(runner, tokens, c, runner.chunk))) for c in caches)
+    ours, rises = losses(logits, tokens)
+    theirs, _ = losses((llama_logits(gguf, kind, tokens) for kind in ("F16", "Q4_0")), tokens)
+    return [*ours, *theirs, rises[0]]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prose", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--texts", nargs="+", default=["prose", "code", "recall"])
+    parser.add_argument("--passages", type=int, default=3, choices=range(1, 7))
     args = parser.parse_args()
 
     model, tokenizer = load(args.model, preset="recommended")
-    runner, prose = model.loaded.runner, tokenizer.encode(args.prose.read_text("utf-8")[:200000])
-    starts = np.random.default_rng(0).integers(0, len(prose) - 16, TOKENS // 32)
-    texts = {
-        "prose": prose[:TOKENS],
-        "code": tokenizer.encode(inspect.getsource(difflib))[6000 : 6000 + TOKENS],
-        "recall": [token for start in starts for token in prose[start : start + 16]] * 2,
-    }
-    print("| text |", " | ".join([*list(SETTINGS)[1:], "q4_0", "q8_0", "ratio", "perplexity"]), "|")
+    print("| text |", " | ".join([*list(SETTINGS)[1:], "q4_0", "ratio", "perplexity"]), "|")
     with tempfile.TemporaryDirectory() as folder:
         gguf = gguf_export.export(model.loaded.files, None, Path(folder) / "model.gguf")
-        for name in args.texts:
-            tokens = texts[name]
-            caches = map(runner.new_cache, SETTINGS.values())
-            logits = (np.concatenate(list(all_logits(runner, tokens, c, 192))) for c in caches)
-            ours, rises = losses(logits, tokens)
-            theirs, _ = losses(
-                (llama_logits(gguf, t, tokens) for t in ("F16", "Q4_0", "Q8_0")), tokens
-            )
-            cells = " | ".join(f"{value:.4f}" for value in ours + theirs)
-            print(
-                f"| {name} | {cells} | {theirs[0] / ours[0]:.1f}× | {rises[0]:+.2%} |", flush=True
-            )
+        for name, texts in passages(tokenizer, args.prose, args.passages).items():
+            *means, rise = np.mean([measure(model.loaded.runner, gguf, t) for t in texts], axis=0)
+            cells = " | ".join(f"{value:.4f}" for value in means)
+            print(f"| {name} | {cells} | {means[-1] / means[0]:.1f}× | {rise:+.2%} |", flush=True)
 
 
 if __name__ == "__main__":

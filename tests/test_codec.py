@@ -7,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anvil_mlx.cache_types import TYPE_BITS
+from anvil_mlx.kernels import LayerSpec
 from anvil_mlx.turboquant import codebook, dequantize, fwht, packing, pages, quantize
 from anvil_mlx.turboquant.layout import PageFormat
+from anvil_mlx.turboquant.shaping import Shaping
 
-from .support.oracles import random_rows, relative_error
+from .support.oracles import random_rows, random_spec, relative_error
 
 HEAD_SIZES = [32, 64, 80, 96, 128, 192, 256, 512]
 BITS = [2, 3, 4, 5, 6, 8]
@@ -107,15 +109,32 @@ def test_the_unbiased_scale_keeps_inner_products():
 @pytest.mark.parametrize("kind", TYPE_BITS)
 @pytest.mark.parametrize("dim", [64, 80])
 def test_pages_are_the_same_on_numpy_and_mlx(kind, dim):
-    rows, balance = random_rows(2, 128, dim), np.full((2, dim), 1.5, np.float32)
-    page_format = PageFormat(kind, kind, dim)
-    for layout in page_format.keys, page_format.values:
-        words = pages.encode(layout, rows, 0, balance)
-        on_mlx = pages.encode(layout, mx.array(rows), 0, mx.array(balance))
+    rows, spec = random_rows(2, 128, dim), random_spec(kind, kind, dim)
+    for layout in spec.format.keys, spec.format.values:
+        words = pages.encode(layout, rows, 0, spec.shaping)
+        on_mlx = pages.encode(layout, mx.array(rows), 0, Shaping(*map(mx.array, spec.shaping)))
         assert words.shape == (2, 2, layout.words)
         assert (np.array(on_mlx) != words).mean() < 0.01  # ties
-        decoded = pages.decode(layout, mx.array(words), mx.array(balance))
-        assert relative_error(decoded, rows) < 2.1 * 2.0 ** -TYPE_BITS[kind]
+        decoded = pages.decode(layout, mx.array(words), Shaping(*map(mx.array, spec.shaping)))
+        assert relative_error(decoded, rows) < 2.1 * 2.0 ** -TYPE_BITS[kind] * (
+            1.3 if layout.has_mean else 1
+        )
+
+
+@pytest.mark.parametrize(("kind", "qjl"), [("turbo2", False), ("turbo4", False), ("turbo3", True)])
+def test_shaping_brings_a_keys_cost_from_the_mean_emphasis_toward_its_geometric_mean(kind, qjl):
+    """The geometric mean is what the best allotment of bits to channels would give."""
+    rows, emphasis = random_rows(1, 1024, 64), np.geomspace(0.02, 50, 64)[None]
+    spec = LayerSpec(PageFormat(kind, kind, 64, qjl), 1, np.ones((1, 64), "f4"), emphasis=emphasis)
+    layout = spec.format.keys
+    plain, shaped = (
+        (
+            np.square(pages.decode(layout, pages.encode(layout, rows, 1, shaping), shaping) - rows)
+            * emphasis
+        )
+        for shaping in (None, spec.shaping)
+    )
+    assert 1 / emphasis.mean() < shaped.mean() / plain.mean() < 3 / emphasis.mean()
 
 
 @pytest.mark.parametrize("fill", [0.0, 1.0, 65504.0, -65504.0])

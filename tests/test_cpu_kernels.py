@@ -86,7 +86,7 @@ def test_attention_and_encoding(type_k, type_v, dim, group, qjl, tolerance, pool
     assert max(relative_error(got[:, t], expected[:, t]) for t in range(length)) < tolerance
     layouts = spec.format.keys, spec.format.values
     for layout, side, words in zip(layouts, rows, cache.buffers.arrays, strict=False):
-        assert (pages.encode(layout, side[:, :576], 0, spec.balance) != words[:, :9]).mean() < 0.01
+        assert (pages.encode(layout, side[:, :576], 0, spec.shaping) != words[:, :9]).mean() < 0.01
 
 
 @pytest.mark.parametrize(("sink_share", "skips"), [(0.9, False), (0.9999, True)])

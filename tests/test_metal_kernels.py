@@ -22,6 +22,7 @@ from anvil_mlx.reference_kernels import ReferenceKernels
 from anvil_mlx.synthetic import random_window
 from anvil_mlx.turboquant import pages
 from anvil_mlx.turboquant.layout import PageFormat
+from anvil_mlx.turboquant.shaping import Shaping
 from benchmarks.cuda_twin.translate import cuda_source
 
 from .support import oracles
@@ -103,9 +104,9 @@ def test_encoding_gives_the_codecs_bytes(metal, kind, dim, qjl):
     rows[0, 70], rows[1, 80] = 0, rows[1, 80] * 8192
     for layout in spec.format.keys, spec.format.values:
         words = MetalKernels(False).encode(
-            layout, mx.array(rows, mx.float16), 0, mx.array(spec.balance)
+            layout, mx.array(rows, mx.float16), 0, Shaping(*map(mx.array, spec.shaping))
         )
-        expected = pages.encode(layout, rows, 0, spec.balance)
+        expected = pages.encode(layout, rows, 0, spec.shaping)
         assert (np.array(words) != expected).mean() < 0.01  # ties
         assert (
             relative_error(*(pages.decode(layout, np.array(w)) for w in (words, expected))) < 0.01

@@ -15,6 +15,7 @@ from anvil_mlx.native import calibration
 from anvil_mlx.native.runner import EXACT
 from anvil_mlx.reference_kernels import ReferenceKernels
 from anvil_mlx.turboquant import pages
+from anvil_mlx.turboquant.shaping import Shaping
 
 from .support.oracles import feed, relative_error
 from .support.tiny_models import PAGED, edit_json, random_tokens
@@ -36,13 +37,13 @@ class DecodeThenAttend(KVCache):
             *(x.astype(mx.float16).astype(x.dtype) for x in (keys, values))
         )
         seen = [np.array(side[0]) for side in exact]
-        balance = np.array(self.spec.balance)
+        shaping = Shaping(*map(np.array, self.spec.shaping))
         for layout, rows in zip(
             (self.spec.format.keys, self.spec.format.values), seen, strict=True
         ):
             if end:
-                words = pages.encode(layout, rows[:, :end], 0, balance)
-                rows[:, 4:end] = pages.decode(layout, words, balance)[:, 4:]
+                words = pages.encode(layout, rows[:, :end], 0, shaping)
+                rows[:, 4:end] = pages.decode(layout, words, shaping)[:, 4:]
         return tuple(mx.array(rows[None]) for rows in seen)
 
 
@@ -53,7 +54,7 @@ def test_an_f16_cache_matches_stock_mlx_lm(architecture, tiny):
     model, _ = anvil_mlx.load(tiny(architecture), kernels="reference", preset="off")
     assert relative_error(feed(model, TOKENS, model.make_cache(), STEPS), expected) < 1e-5
     runner = model.loaded.runner
-    paged = runner._paged_cache(EXACT, runner.balances, ReferenceKernels())
+    paged = runner._cache_with(runner._layer_specs(EXACT, {}), ReferenceKernels())
     assert relative_error(feed(model, TOKENS, paged, STEPS), expected) < 5e-3
 
 
@@ -101,16 +102,16 @@ def test_a_model_from_mlx_lm_takes_the_cache_and_nothing_else_changes(tiny):
 
 def test_calibration_is_the_same_on_both_runners_and_is_kept(tiny, monkeypatch, anvil_home):
     folder = tiny("qwen3")
-    on_cpu = anvil_mlx.load(folder, kernels="cpu")[0].loaded.runner.balances
+    on_cpu = anvil_mlx.load(folder, kernels="cpu")[0].loaded.runner.profiles
     (file,) = anvil_home.glob("calibration/*.safetensors")
     file.write_bytes(b"damaged")
-    on_mlx = anvil_mlx.load(folder, kernels="reference")[0].loaded.runner.balances
-    for layer, balance in on_cpu.items():
-        np.testing.assert_allclose(on_mlx[layer], balance, rtol=2e-3)
+    on_mlx = anvil_mlx.load(folder, kernels="reference")[0].loaded.runner.profiles
+    for layer, (balance, emphasis) in on_cpu.items():
+        np.testing.assert_allclose(on_mlx[layer], (balance, emphasis), rtol=2e-3)
         np.testing.assert_allclose(balance[:, :16], balance[:, 16:], rtol=1e-5)  # RoPE's pairs
         assert balance.std() > 0.02
     monkeypatch.delattr(calibration, "measure")
-    assert anvil_mlx.load(folder)[0].loaded.runner.balances.keys() == on_cpu.keys()
+    assert anvil_mlx.load(folder)[0].loaded.runner.profiles.keys() == on_cpu.keys()
 
 
 def test_rope_settings_nested_by_transformers_5_are_obeyed(own_model):

@@ -53,8 +53,8 @@ class MlxLayerCache(PagedCache):
         if due := window.due:
             keys, values = self.page_rows(due)
             at, encode = slice(due.start, due.stop), self._kernels.encode
-            buffers.key_pages[:, at] = encode(spec.format.keys, keys, due.start, spec.balance)
-            buffers.value_pages[:, at] = encode(spec.format.values, values, due.start, spec.balance)
+            buffers.key_pages[:, at] = encode(spec.format.keys, keys, due.start, spec.shaping)
+            buffers.value_pages[:, at] = encode(spec.format.values, values, due.start, spec.shaping)
         self.close(window)
         packed = PackedKV(window, self._kernels, self._model_dtype)
         return packed, packed

@@ -198,7 +198,7 @@ class PagedCache:
         layouts = self.spec.format.keys, self.spec.format.values
         for layout, side_words, rows in zip(layouts, words, exact, strict=True):
             if kept > first:
-                decoded = pages.decode(layout, side_words, self.spec.balance)[:, first:kept]
+                decoded = pages.decode(layout, side_words, self.spec.shaping)[:, first:kept]
                 rows[:, HEAD : HEAD + kept - first] = decoded.astype(rows.dtype)
         self._resize_pages(page_capacity(page))
 
@@ -207,7 +207,7 @@ class PagedCache:
         keys, values = self.page_rows(range(cut.page, cut.page + 1))
         page_format, at = self.spec.format, slice(cut.page, cut.page + 1)
         self.buffers.key_pages[:, at] = pages.refill(
-            page_format.keys, cut.key_words, cut.kept, keys, self.spec.balance
+            page_format.keys, cut.key_words, cut.kept, keys, self.spec.shaping
         )
         self.buffers.value_pages[:, at] = pages.refill(
             page_format.values, cut.value_words, cut.kept, values

@@ -13,7 +13,16 @@ from ..turboquant.layout import HEAD, PAGE, TAIL, PageFormat, Plane
 from . import planes
 from .compiler import emitter, read_record, task
 from .maths import exp2, lane_products, load_row, rotate, row_max, row_sum, store_row
-from .tables import Batch, CacheView, LayerArguments, Tile, exact_rows_at, named_format, page_at
+from .tables import (
+    Batch,
+    CacheView,
+    LayerArguments,
+    Tile,
+    balance_at,
+    exact_rows_at,
+    named_format,
+    page_at,
+)
 from .target import WIDE, from_half
 from .vector import (
     F32,
@@ -153,11 +162,12 @@ def _start_row(
     )
     query = [x * constants.scalar(0) for x in load_row(source, dim)]
     store_row(row + s.query, query)
-    balance = load_row(Pointer(a.balance) + head * dim, dim)
     with when(tile.pages > 0):
-        for plane in s.format.keys.planes:
-            balanced = [q / b for q, b in zip(query, balance, strict=True)]
-            operand = query if plane.is_float else rotate(balanced, plane.seed)
+        for number, plane in enumerate(s.format.keys.planes):
+            operand = query
+            if not plane.is_float:
+                balance = load_row(balance_at(a, s.format.keys, head, number), dim)
+                operand = rotate([q / b for q, b in zip(query, balance, strict=True)], plane.seed)
             planes.write_operand(plane, operand, row + s.operand[plane])
 
     end = tile.position + token + 1

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..kernels import CPU_CHUNK, LayerSpec, Window, exact_shift
 from ..turboquant.layout import PAGE, TAIL
-from . import append, attention
+from . import append, attention, encode
 from .compiler import address, allocate
 from .pool import Pool, Program
 from .tables import Batch, CacheView, LayerArguments, Tile, format_name
@@ -75,11 +75,12 @@ class AttentionSteps:
         self._constants = allocate((len(specs), 2))
         self._constants[:] = [(math.log2(math.e) / dim**0.5, spec.skip_budget) for spec in specs]
         sizes = [attention.scratch_bytes(spec.format, self._group) for spec in specs]
-        self._scratch = allocate((threads, max(append.scratch_bytes(dim), *sizes)), np.uint8)
+        self._scratch = allocate((threads, max(encode.scratch_bytes(dim), *sizes)), np.uint8)
 
     def of_layer(self, index: int, head_norms: Floats | None = None) -> list[PlannedStep]:
         spec = self._specs[index]
         name, dim = format_name(spec.format), spec.format.dim
+        shaping = spec.shaping if spec.format.keys.has_mean else None
         shared = LayerArguments(
             views=address(self._views[index]),
             tiles=address(self._tiles),
@@ -89,7 +90,8 @@ class AttentionSteps:
             qkv=address(self.qkv),
             angles=address(self._angles),
             head_norms=address(head_norms),
-            balance=address(spec.balance),
+            balances=address(shaping and shaping.balances),
+            metric=address(shaping and shaping.metric),
             constants=address(self._constants[index]),
             partials=address(self._partials),
             out=address(self.out),
@@ -99,7 +101,7 @@ class AttentionSteps:
         )
         return [
             PlannedStep(Work.TILES, append.append_task(dim), shared),
-            PlannedStep(Work.PAGES_DUE, append.encode_task(name), shared),
+            PlannedStep(Work.PAGES_DUE, encode.encode_task(name), shared),
             PlannedStep(Work.ATTENTION, attention.attend_task(name), shared),
             PlannedStep(Work.TOKENS, attention.merge_task(dim), shared),
         ]

@@ -41,7 +41,8 @@ class LayerArguments(NamedTuple):
     qkv: int  # floats (tokens, query heads + 2 * heads, dim)
     angles: int  # floats (tokens, dim): cosines, then sines
     head_norms: int  # floats: the queries' norm weights, the keys', epsilon; or 0
-    balance: int  # floats (heads, dim)
+    balances: int  # this and the next are a `Shaping`, or 0 for float16 keys
+    metric: int
     constants: int  # floats: the softmax scale times log2(e), Sparse V's budget
     partials: int  # floats (splits, tokens, query heads, dim + LANES)
     out: int  # floats (tokens, query heads, dim)
@@ -68,6 +69,10 @@ def named_format(name: str) -> PageFormat:
 def page_at(view: Any, layout: PageLayout, head: Value, page: Value) -> Pointer:
     pages = view.key_pages if layout.planes[0].lanes_are_tokens else view.value_pages
     return Pointer(pages, I32) + (head * view.capacity + page) * layout.words
+
+
+def balance_at(a: Any, layout: PageLayout, head: Value, plane: int) -> Pointer:
+    return Pointer(a.balances) + (head * len(layout.planes) + plane) * layout.dim
 
 
 def exact_rows_at(view: Any, dim: int, head: Value, row: Value | int) -> tuple[Pointer, Pointer]:

@@ -148,3 +148,15 @@ template <int PLANE> inline void unrotate_vector(thread float (&x)[PER_LANE], in
   hadamard(x, lane);
   flip<PLANE>(x, lane);
 }
+
+// Multiplies a key by a plane's balance, or divides a key or a query by it.
+template <int PLANE>
+inline void rebalance(
+    thread float (&x)[PER_LANE], const device float* balances, int head, bool divide, int lane) {
+  if (PLANE == VALUES || is_float<PLANE>()) return;
+  const device float* balance = balances + (head * KEY_PLANES + PLANE) * DIM;
+  UNROLLED for (int i = 0; i < PER_LANE; i++) {
+    const int channel = lane + i * SIMD_WIDTH;
+    if (channel < DIM) x[i] = divide ? x[i] / balance[channel] : x[i] * balance[channel];
+  }
+}

@@ -2,7 +2,7 @@
 // A threadgroup takes PAGE_TOKENS positions of one head, and a SIMD group one at a time.
 //   pages    (heads, capacity, words)
 //   exact    (heads, rows, DIM)
-//   balance  (heads, DIM)
+//   balances (heads, KEY_PLANES, DIM)
 //   sizes    tokens, pages to read packed, tail_page, capacity, rows
 //   decoded  (heads, tokens, DIM), the output
 // SIDE is KEYS or VALUES.
@@ -22,13 +22,20 @@ template <int PLANE> inline uint code_at(const device uint* page, int token, int
 }
 
 template <int PLANE>
-inline void add_plane(thread float (&x)[PER_LANE], const device uint* page, int token, int lane) {
+inline void add_plane(
+    thread float (&x)[PER_LANE],
+    const device uint* page,
+    const device float* balances,
+    int head,
+    int token,
+    int lane) {
   float part[PER_LANE];
   UNROLLED for (int i = 0; i < PER_LANE; i++) {
     const int channel = lane + i * SIMD_WIDTH;
     part[i] = channel < DIM ? level_of<PLANE>(code_at<PLANE>(page, token, channel)) : 0.0f;
   }
   unrotate_vector<PLANE>(part, lane);
+  rebalance<PLANE>(part, balances, head, true, lane);
   const float scale = scale_of<PLANE>(page, token);
   UNROLLED for (int i = 0; i < PER_LANE; i++) x[i] += part[i] * scale;
 }
@@ -50,12 +57,12 @@ for (int t = int(simdgroup_index_in_threadgroup); t < PAGE_TOKENS; t += THREADS 
     const size_t slot = size_t(head) * size_t(sizes[3]) + size_t(page_index);
     const device uint* page = pages + slot * size_t(SIDE == KEYS ? KEY_WORDS : VALUE_WORDS);
     UNROLLED for (int i = 0; i < PER_LANE; i++) x[i] = 0.0f;
-    add_plane<SIDE>(x, page, t, lane);
-    if (SIDE == KEYS && KEY_PLANES > 1) add_plane<RESIDUALS>(x, page, t, lane);
+    add_plane<SIDE>(x, page, balances, head, t, lane);
+    if (SIDE == KEYS && KEY_PLANES > 1) add_plane<RESIDUALS>(x, page, balances, head, t, lane);
     UNROLLED for (int i = 0; i < PER_LANE; i++) {
       const int channel = lane + i * SIMD_WIDTH;
       if (SIDE == KEYS && !is_float<KEYS>() && channel < DIM) {
-        x[i] = x[i] / balance[head * DIM + channel] + half_at(page + KEY_MEAN, channel);
+        x[i] += half_at(page + KEY_MEAN, channel);
       }
     }
   }

@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from ..kernels import MAX_STEP, Window
 from ..turboquant.layout import PageLayout
+from ..turboquant.shaping import Shaping
 from .flash import Flash
 from .sources import Kernel
 
@@ -64,9 +65,9 @@ class MetalKernels:
         self._flash = Flash(MetalGpu(), by_magnitude)
 
     def encode(
-        self, layout: PageLayout, rows: mx.array, first_page: int, balance: mx.array
+        self, layout: PageLayout, rows: mx.array, first_page: int, shaping: Shaping
     ) -> mx.array:
-        return self._flash.encode(layout, rows, first_page, balance)
+        return self._flash.encode(layout, rows, first_page, shaping)
 
     def attend(
         self, window: Window, queries: mx.array, scale: float, sinks: mx.array | None

@@ -1,6 +1,7 @@
 // Encodes one page of one head in each threadgroup, as turboquant.pages.encode does.
 //   rows     (heads, pages * PAGE_TOKENS, DIM)
-//   balance  (heads, DIM)
+//   balances (heads, KEY_PLANES, DIM)
+//   metric   (heads, DIM, DIM)
 //   sizes    the index of the first page
 //   words    (heads, pages, words), the output
 // SIDE is KEYS or VALUES.
@@ -15,39 +16,91 @@ template <int PLANE> inline uint nearest_code(float x) {
   return code;
 }
 
+// Rounds a stretched vector as turboquant.shaping.round_in_turn does. `wanted` is the vector, and
+// `met` becomes its rounding, as the metric sees them. Only KEYS has a metric.
+template <int PLANE>
+inline void round_vector(
+    thread uint (&codes)[PER_LANE],
+    thread float (&met)[PER_LANE],
+    const thread float (&wanted)[PER_LANE],
+    float stretch,
+    const device float* metric,
+    int lane) {
+  float levels[PER_LANE];
+  UNROLLED for (int i = 0; i < PER_LANE; i++) {
+    const bool alone = PLANE != KEYS && lane + i * SIMD_WIDTH < DIM;
+    codes[i] = alone ? nearest_code<PLANE>(wanted[i] * stretch) : 0u;
+    met[i] = levels[i] = alone ? level_of<PLANE>(codes[i]) : 0.0f;
+  }
+  if (PLANE != KEYS) return;
+  UNROLLED for (int i = 0; i < PER_LANE; i++) {
+    _Pragma("unroll 1") for (int owner = 0; owner < min(SIMD_WIDTH, DIM - i * SIMD_WIDTH); owner++) {
+      float weights[PER_LANE];
+      load_vector(weights, metric, size_t((owner + i * SIMD_WIDTH) * DIM), lane);
+      const float earlier = dot_vectors(weights, levels);
+      if (lane == owner) {
+        codes[i] = nearest_code<PLANE>((wanted[i] * stretch - earlier) / weights[i]);
+        levels[i] = level_of<PLANE>(codes[i]);
+        met[i] = earlier + levels[i] * weights[i];
+      }
+    }
+  }
+}
+
+// x = metric * x
+inline void weigh(thread float (&x)[PER_LANE], const device float* metric, int lane) {
+  float plain[PER_LANE], weights[PER_LANE];
+  UNROLLED for (int i = 0; i < PER_LANE; i++) plain[i] = x[i];
+  UNROLLED for (int i = 0; i < PER_LANE; i++) {
+    _Pragma("unroll 1") for (int owner = 0; owner < min(SIMD_WIDTH, DIM - i * SIMD_WIDTH); owner++) {
+      load_vector(weights, metric, size_t((owner + i * SIMD_WIDTH) * DIM), lane);
+      const float sum = dot_vectors(weights, plain);
+      if (lane == owner) x[i] = sum;
+    }
+  }
+}
+
 // Returns the scale's float16 bits, and leaves in `x` what the codes lose.
 template <int PLANE>
-inline uint quantize(thread float (&x)[PER_LANE], thread uint (&codes)[PER_LANE], int lane) {
+inline uint quantize(
+    thread float (&x)[PER_LANE],
+    thread uint (&codes)[PER_LANE],
+    const device float* balances,
+    const device float* metrics,
+    int head,
+    int lane) {
+  const device float* metric = metrics + head * DIM * DIM;
+  rebalance<PLANE>(x, balances, head, false, lane);
   rotate_vector<PLANE>(x, lane);
-  const float energy = dot_vectors(x, x);
-  float spread = sqrt(energy / float(DIM));
+  float spread = sqrt(dot_vectors(x, x) / float(DIM));
   if (is_uniform<PLANE>()) {
     float peak = 0.0f;
     UNROLLED for (int i = 0; i < PER_LANE; i++) peak = max(peak, fabs(x[i]));
     spread = simd_max(peak) / (127.0f * UNIFORM_STEP);
   }
-  float rounded[PER_LANE], best_fit = 0.0f;
+  float wanted[PER_LANE], best_fit = 0.0f, best_overlap = 0.0f;
+  UNROLLED for (int i = 0; i < PER_LANE; i++) wanted[i] = x[i] / max(spread, TINY);
+  if (PLANE == KEYS) weigh(wanted, metric, lane);
   constexpr int ATTEMPTS = bits_of<PLANE>() >= 3 && bits_of<PLANE>() <= 5 ? 3 : 1;
-  for (int attempt = 0; attempt < ATTEMPTS; attempt++) {  // as Plane.stretches
+  _Pragma("unroll 1") for (int attempt = 0; attempt < ATTEMPTS; attempt++) {  // as Plane.stretches
     const float stretch = attempt == 0 ? 1.0f : attempt == 1 ? 1.0f - STRETCH : 1.0f + STRETCH;
     uint tried[PER_LANE];
-    float levels[PER_LANE];
-    UNROLLED for (int i = 0; i < PER_LANE; i++) {
-      const bool real = lane + i * SIMD_WIDTH < DIM;
-      tried[i] = real ? nearest_code<PLANE>(x[i] / max(spread, TINY) * stretch) : 0u;
-      levels[i] = real ? level_of<PLANE>(tried[i]) : 0.0f;
+    float met[PER_LANE];
+    round_vector<PLANE>(tried, met, wanted, stretch, metric, lane);
+    const float overlap = dot_vectors(wanted, met);
+    const float fit = overlap * overlap / max(dot_vectors(met, met), TINY);
+    if (attempt == 0 || fit > best_fit) {
+      UNROLLED for (int i = 0; i < PER_LANE; i++) codes[i] = tried[i];
+      best_fit = fit, best_overlap = overlap;
     }
-    const float overlap = dot_vectors(x, levels) / max(spread, TINY);
-    const float fit = overlap * overlap / max(dot_vectors(levels, levels), TINY);
-    UNROLLED for (int i = 0; i < PER_LANE; i++) {
-      if (attempt == 0 || fit > best_fit) codes[i] = tried[i], rounded[i] = levels[i];
-    }
-    best_fit = max(best_fit, fit);
   }
-  const uint scale = to_half_bits(energy / max(dot_vectors(x, rounded), TINY));
+  const uint scale = to_half_bits(dot_vectors(wanted, wanted) / max(best_overlap, TINY) * spread);
   if (PLANE == KEYS && KEY_PLANES > 1) {
-    UNROLLED for (int i = 0; i < PER_LANE; i++) x[i] -= rounded[i] * from_half_bits(scale);
+    UNROLLED for (int i = 0; i < PER_LANE; i++) {
+      if (lane + i * SIMD_WIDTH < DIM) x[i] -= level_of<PLANE>(codes[i]) * from_half_bits(scale);
+    }
     unrotate_vector<PLANE>(x, lane);
+    rebalance<PLANE>(x, balances, head, true, lane);
   }
   return scale;
 }
@@ -125,11 +178,11 @@ for (int pass = 0; pass < PLANES * PAGE_TOKENS / BATCH; pass++) {
     load_vector(x, batch_rows, size_t(t * DIM), lane);
     UNROLLED for (int i = 0; i < PER_LANE; i++) {
       const int channel = lane + i * SIMD_WIDTH;
-      if (CENTRED && channel < DIM) x[i] = (x[i] - mean[channel]) * balance[head * DIM + channel];
+      if (CENTRED && channel < DIM) x[i] -= mean[channel];
     }
     uint found[PER_LANE];
-    uint scale = quantize<SIDE>(x, found, lane);
-    if (residuals) scale = quantize<RESIDUALS>(x, found, lane);
+    uint scale = quantize<SIDE>(x, found, balances, metric, head, lane);
+    if (residuals) scale = quantize<RESIDUALS>(x, found, balances, metric, head, lane);
     UNROLLED for (int i = 0; i < PER_LANE; i++) {
       codes[t * PADDED_DIM + lane + i * SIMD_WIDTH] = uchar(found[i]);
     }

@@ -2,7 +2,7 @@
 // tail, which gives every split a lower bound on the softmax's denominator, and rotates the query.
 //   queries   (query heads, length, DIM)
 //   exact_keys, exact_values  (heads, rows, DIM)
-//   balance   (heads, DIM)
+//   balances  (heads, KEY_PLANES, DIM)
 //   sinks     (query heads): logits that join the denominator only
 //   sizes     see flash.py
 //   factors   the softmax scale, Sparse V's budget
@@ -15,11 +15,12 @@ constant constexpr float LOG2_E = 1.4426950408889634f;
 
 template <int PLANE>
 inline void write_rotated(
-    device float* out, thread float (&query)[PER_LANE], const device float* balance, int lane) {
-  UNROLLED for (int i = 0; i < PER_LANE; i++) {
-    const int channel = lane + i * SIMD_WIDTH;
-    if (!is_float<PLANE>() && channel < DIM) query[i] /= balance[channel];
-  }
+    device float* out,
+    thread float (&query)[PER_LANE],
+    const device float* balances,
+    int head,
+    int lane) {
+  rebalance<PLANE>(query, balances, head, true, lane);
   rotate_vector<PLANE>(query, lane);
   UNROLLED for (int i = 0; i < PER_LANE; i++) out[lane + i * SIMD_WIDTH] = query[i];
 }
@@ -87,7 +88,7 @@ if (simd_group == 0) {
   }
   if (lane < 4) out[ROW_TOP + lane] = lane == 0 ? top : total;
 } else if (simd_group == 1) {
-  write_rotated<KEYS>(out + ROW_ROTATED, query, balance + head * DIM, lane);
+  write_rotated<KEYS>(out + ROW_ROTATED, query, balances, head, lane);
 } else if (simd_group == 2 && KEY_PLANES > 1) {
-  write_rotated<RESIDUALS>(out + ROW_ROTATED + PADDED_DIM, query, balance + head * DIM, lane);
+  write_rotated<RESIDUALS>(out + ROW_ROTATED + PADDED_DIM, query, balances, head, lane);
 }

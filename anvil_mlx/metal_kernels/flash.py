@@ -6,6 +6,7 @@ from ..kernels import Window
 from ..turboquant.arrays import Array
 from ..turboquant.layout import PAGE, PageFormat, PageLayout
 from ..turboquant.packing import RUN
+from ..turboquant.shaping import Shaping
 from .sources import Kernel, kernel
 
 KEYS, VALUES = 0, 2  # as in common.metal
@@ -48,14 +49,14 @@ class Flash:
         self._gpu = gpu
         self.by_magnitude = by_magnitude
 
-    def encode(self, layout: PageLayout, rows: Array, first_page: int, balance: Array) -> Array:
+    def encode(self, layout: PageLayout, rows: Array, first_page: int, shaping: Shaping) -> Array:
         first, heads, pages = layout.planes[0], len(rows), rows.shape[1] // PAGE
         page_format = PageFormat(first.kind, first.kind, layout.dim, qjl=len(layout.planes) > 1)
         return self._gpu.launch(
             kernel(
                 "encode", page_format, "uint32", SIDE=KEYS if first.lanes_are_tokens else VALUES
             ),
-            [rows, balance, self._gpu.constants((first_page,), "int32")],
+            [rows, *shaping, self._gpu.constants((first_page,), "int32")],
             (pages, heads, 1),
             (heads, pages, layout.words),
             "uint32",
@@ -71,7 +72,7 @@ class Flash:
         return [
             self._gpu.launch(
                 kernel("decode", spec.format, dtype, SIDE=side),
-                [pages, exact, spec.balance, sizes],
+                [pages, exact, spec.shaping.balances, sizes],
                 (_ceil_divide(tokens, PAGE), spec.heads, 1),
                 (1, spec.heads, tokens, spec.format.dim),
                 dtype,
@@ -119,7 +120,7 @@ class Flash:
                 queries,
                 buffers.exact_keys,
                 buffers.exact_values,
-                spec.balance,
+                spec.shaping.balances,
                 sinks,
                 sizes,
                 factors,

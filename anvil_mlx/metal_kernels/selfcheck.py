@@ -20,7 +20,8 @@ from ..kernels import MAX_STEP, SPARSE_V_BUDGET, LayerSpec, Window
 from ..reference_kernels import ReferenceKernels
 from ..synthetic import random_window
 from ..turboquant import pages
-from ..turboquant.layout import PAGE, TAIL, PageFormat
+from ..turboquant.layout import PAGE, TAIL, PageFormat, PageLayout
+from ..turboquant.shaping import Shaping
 from .device import MetalKernels
 from .sources import source_hash
 
@@ -113,7 +114,7 @@ def _inputs(
         variant.format.dim,
     )
     balance = mx.array(random.uniform(0.5, 2, (2, dim)).astype(np.float32))
-    spec = LayerSpec(variant.format, 2, balance, SPARSE_V_BUDGET)
+    spec = LayerSpec(variant.format, 2, balance, SPARSE_V_BUDGET, random.lognormal(size=(2, dim)))
     window = random_window(
         spec, tokens, length, mx.bfloat16 if dtype == mx.bfloat16 else mx.float16
     )
@@ -128,16 +129,30 @@ def _errors(variant: Variant, kernels: MetalKernels) -> dict[str, float]:
         inputs = _inputs(variant, _CHECKED_TOKENS, length)
         errors[what] = _relative_error(kernels.attend(*inputs), ReferenceKernels().attend(*inputs))
 
-    window = inputs[0]
-    rows, balance = window.buffers.exact_keys[:, :PAGE], window.spec.balance
-    for what, layout in (
-        ("encoding keys", variant.format.keys),
-        ("encoding values", variant.format.values),
-    ):
-        ours = np.array(kernels.encode(layout, rows, 0, balance))
-        numpy = pages.encode(layout, np.array(rows.astype(mx.float32)), 0, np.array(balance))
-        errors[what] = _relative_error(*(mx.array(pages.decode(layout, w)) for w in (ours, numpy)))
+    spec, rows = inputs[0].spec, inputs[0].buffers.exact_keys[:, :PAGE]
+    for side, layout in ("keys", spec.format.keys), ("values", spec.format.values):
+        errors[f"encoding {side}"] = _extra_loss(kernels, spec, layout, rows)
     return errors
+
+
+def _extra_loss(
+    kernels: MetalKernels, spec: LayerSpec, layout: PageLayout, rows: mx.array
+) -> float:
+    """Over the reference's. Codes cannot be compared: one tie changes all that follow it."""
+    shaping, exact = Shaping(*map(np.array, spec.shaping)), np.array(rows.astype(mx.float32))
+    weight = (
+        (np.array(spec.balance) * np.sqrt(np.array(spec.emphasis)))[:, None]
+        if layout.has_mean
+        else 1
+    )
+    ours, reference = (
+        np.linalg.norm((pages.decode(layout, np.array(words), shaping) - exact) * weight)
+        for words in (
+            kernels.encode(layout, rows, 0, spec.shaping),
+            pages.encode(layout, exact, 0, shaping),
+        )
+    )
+    return float(abs(ours - reference) / max(float(reference), 1e-3))
 
 
 def _relative_error(got: mx.array, expected: mx.array) -> float:

@@ -15,11 +15,11 @@ from ..turboquant.rotation import hadamard_size, signs
 
 # Threads in a group, inputs, output. Some Apple GPUs refuse large groups, so none is over 256.
 SIGNATURES = {
-    "encode": (256, ("rows", "balance", "sizes"), "words"),
-    "decode": (256, ("pages", "exact", "balance", "sizes"), "decoded"),
+    "encode": (256, ("rows", "balances", "metric", "sizes"), "words"),
+    "decode": (256, ("pages", "exact", "balances", "sizes"), "decoded"),
     "exact": (
         256,
-        ("queries", "exact_keys", "exact_values", "balance", "sinks", "sizes", "factors"),
+        ("queries", "exact_keys", "exact_values", "balances", "sinks", "sizes", "factors"),
         "prepared",
     ),
     "packed": (128, ("key_pages", "value_pages", "prepared", "sizes", "factors"), "partials"),

@@ -110,7 +110,7 @@ class _Tracer:
     def __init__(self) -> None:
         self.seen: dict[LayerSpec, FullAttention] = {}
 
-    def encode(self, layout: PageLayout, rows: Any, first_page: int, balance: Any) -> Any:
+    def encode(self, layout: PageLayout, rows: Any, first_page: int, shaping: Any) -> Any:
         raise AssertionError("a trace is shorter than a page")
 
     def attend(self, window: Window, queries: Any, scale: float, sinks: Any) -> Any:

@@ -1,8 +1,8 @@
-"""Channel balance: measured once for a model, and kept on disk.
+"""How loud each channel of a model's keys and queries is: measured once, and kept on disk.
 
-Some models have key channels many times louder than the rest, which would use up every bit.
-Multiplying key channel c by (E[q_c²] / E[residual_c²])^¼, and dividing the query by the same,
-leaves scores as they are and puts the error where queries feel it least.
+Some key channels are many times louder than the rest, and would use up every bit. The *balance*
+evens them out, and divides the query to match, which leaves scores as they are. The *emphasis* is
+then the query's power in each channel, by which the encoder weighs its errors.
 """
 
 from collections.abc import Callable
@@ -17,10 +17,14 @@ from safetensors import numpy as safetensors
 
 from ..home import home, write_atomically
 from ..turboquant.layout import HEAD, PAGE
-from .runner import Balances, Runner
+from .runner import KeyProfile, Profiles, Runner
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TOKENS = 2 * PAGE
+# Evening out the keys alone is best if the sample's queries are typical. Giving the queries a say
+# in the balance, and every channel some emphasis, is the margin for when they are not.
+_QUERY_SHARE = 0.1
+_LEAST_EMPHASIS = 0.02
 
 
 def sample_text() -> str:
@@ -28,7 +32,7 @@ def sample_text() -> str:
     return files(__package__).joinpath("sample.txt").read_text("utf-8")
 
 
-def measure(runner: Runner, model: nn.Module, tokens: list[int]) -> Balances:
+def measure(runner: Runner, model: nn.Module, tokens: list[int]) -> Profiles:
     """`model` is only asked how its RoPE pairs channels."""
     query_power: dict[int, NDArray] = {}
     key_power: dict[int, NDArray] = {}
@@ -39,23 +43,27 @@ def measure(runner: Runner, model: nn.Module, tokens: list[int]) -> Balances:
         pages = np.split(keys[:, HEAD:].astype(np.float64), [PAGE - HEAD], axis=1)
         key_power[layer] = np.mean([page.var(axis=1) for page in pages], axis=0)
 
-    balances = {}
+    profiles = {}
     for layer, power in query_power.items():
         pairs = _rope_pairs(model.layers[layer], power.shape[1])
-        log_balance = (_log(power @ pairs) - _log(key_power[layer] @ pairs)) / 4
-        balances[layer] = np.exp(log_balance - log_balance.mean(axis=1, keepdims=True)).astype("f4")
-    return balances
+        queries, keys = _log(power @ pairs), _log(key_power[layer] @ pairs)
+        log_balance = _QUERY_SHARE * (queries + keys) - keys / 2
+        balance = np.exp(log_balance - log_balance.mean(axis=1, keepdims=True))
+        emphasis = np.exp(queries) / balance**2
+        emphasis = emphasis / emphasis.mean(axis=1, keepdims=True) + _LEAST_EMPHASIS
+        profiles[layer] = KeyProfile(balance.astype(np.float32), emphasis.astype(np.float32))
+    return profiles
 
 
-def remembered(fingerprint: str, measure_now: Callable[[], Balances]) -> Balances:
+def remembered(fingerprint: str, measure_now: Callable[[], Profiles]) -> Profiles:
     """A missing or damaged file is only a measurement to repeat."""
     path = home() / "calibration" / f"{fingerprint}.v{FORMAT_VERSION}.safetensors"
     try:
-        return {int(name): array for name, array in safetensors.load(path.read_bytes()).items()}
+        return {int(i): KeyProfile(*x) for i, x in safetensors.load(path.read_bytes()).items()}
     except (OSError, SafetensorError):
-        balances = measure_now()
-    write_atomically(path, safetensors.save({str(i): array for i, array in balances.items()}))
-    return balances
+        profiles = measure_now()
+    write_atomically(path, safetensors.save({str(i): np.stack(x) for i, x in profiles.items()}))
+    return profiles
 
 
 def _log(power: NDArray) -> NDArray:

@@ -15,7 +15,7 @@ from ..cpu_kernels.target import TARGET
 from ..errors import AnvilError
 from ..kernels import CPU_CHUNK, LayerSpec, Window, exact_shift
 from .cpu_weights import take_weights
-from .runner import EXACT, Balances, Cache, CacheSettings, Feed, Observation, Rounding
+from .runner import EXACT, Cache, CacheSettings, Feed, KeyProfile, Observation, Profiles, Rounding
 
 _ANGLE_BLOCK = 512  # positions whose RoPE angles are computed at once
 
@@ -26,7 +26,7 @@ class CpuRunner:
 
     def __init__(self, model: nn.Module, threads: int, bits: int | None) -> None:
         """Takes the weights out of `model`."""
-        self.balances: Balances = {}
+        self.profiles: Profiles = {}
         self.device = f"{TARGET}, {threads} thread{'s' * (threads > 1)}"
         self._pool = shared_pool(threads)
         self._weights = take_weights(model, self._pool, bits)
@@ -41,9 +41,9 @@ class CpuRunner:
     def new_cache(self, settings: CacheSettings) -> Cache:
         if settings not in self._specs:
             weights = self._weights
-            ones = np.ones((weights.kv_heads, weights.head_size), np.float32)
+            flat = KeyProfile.flat(weights.kv_heads, weights.head_size)
             specs = [
-                settings.layer_spec(self.balances[index] if settings.compressed else ones)
+                settings.layer_spec(self.profiles[index] if settings.compressed else flat, np)
                 for index in range(len(weights.layers))
             ]
             self._decoders[specs[0]] = Decoder(weights, specs, self._pool)

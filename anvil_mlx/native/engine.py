@@ -187,13 +187,13 @@ class NativeGeneration:
 def _identity(model: LoadedModel) -> tuple[object, ...]:
     """All that a cache's numbers depend on, beside its tokens."""
     runner = model.runner
-    balances = hashlib.sha256(b"".join(b.tobytes() for _, b in sorted(runner.balances.items())))
+    profiles = b"".join(a.tobytes() for _, pair in sorted(runner.profiles.items()) for a in pair)
     return (
         model.files.fingerprint,
         model.options.weights,
         model.settings,
         runner.kernels(model.settings),
-        balances.hexdigest(),
+        hashlib.sha256(profiles).hexdigest(),
         model.extras,
         version("mlx-lm"),
     )

@@ -78,7 +78,7 @@ def load(
     runner.kernels(settings)  # a named kernel set that fails should do so before the slow parts
     if blueprint.anatomy.paged:
         sample = tokenizer.encode(calibration.sample_text())
-        runner.balances = calibration.remembered(
+        runner.profiles = calibration.remembered(
             files.fingerprint, lambda: calibration.measure(runner, model, sample)
         )
         check = PrecisionCheck(files, options, runner, sample)

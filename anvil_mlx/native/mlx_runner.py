@@ -17,7 +17,7 @@ from .drafters.heads import Head
 from .footprint import weight_bytes
 from .prompt_cache import cached_length
 from .rollback import Tape
-from .runner import EXACT, Balances, Cache, CacheSettings, Feed, Observation, Rounding
+from .runner import EXACT, Cache, CacheSettings, Feed, KeyProfile, Observation, Profiles, Rounding
 
 
 class MlxRunner:
@@ -35,10 +35,13 @@ class MlxRunner:
         on_metal, kind = mx.metal.is_available(), mx.default_device().type.name.upper()
         self.device = "Apple GPU" if on_metal else f"MLX on the {kind}"
         self.weights_bytes = weight_bytes(model)
-        self.balances: Balances = {}
+        self.profiles: Profiles = {}
         self._anatomy, self._choose_kernels, self._head = anatomy, choose_kernels, head
         self._layers = len(anatomy.stock)  # a head's come after these
+        own = head.attention[: head.own_layers] if head else []
+        self._paged = anatomy.paged | dict(enumerate(own, self._layers))
         self._tapes: dict[int, tuple[Tape, int]] = {}  # of the last pass, and the row, by feed
+        self._specs: dict[CacheSettings, dict[int, LayerSpec]] = {}
         rollback.install(model)
         if head:
             seam.install(head.module)
@@ -49,19 +52,10 @@ class MlxRunner:
 
     def new_cache(self, settings: CacheSettings) -> Cache:
         """Uncompressed, mlx-lm's own cache is the fastest there is."""
-        kernels, head = self._choose_kernels(settings), self._head
-        if settings.compressed:
-            cache = self._paged_cache(settings, self.balances, kernels)
-        else:
-            cache = make_prompt_cache(self.model)
-        if not head:
-            return cache
-        for layer in head.attention[: head.own_layers]:
-            spec = settings.layer_spec(mx.ones((layer.heads, layer.dim)))  # it only guesses
-            cache.append(
-                MlxLayerCache(spec, layer.dtype, kernels) if settings.compressed else KVCache()
-            )
-        return [*cache, head.new_carry()]
+        if settings.compressed and settings not in self._specs:
+            self._specs[settings] = self._layer_specs(settings, self.profiles)
+        cache = self._cache_with(self._specs.get(settings, {}), self._choose_kernels(settings))
+        return [*cache, self._head.new_carry()] if self._head else cache
 
     def rounding_cache(self, rounding: Rounding) -> Cache:
         layers = enumerate(make_prompt_cache(self.model))
@@ -113,18 +107,24 @@ class MlxRunner:
 
     def observe(self, tokens: list[int]) -> Iterable[Observation]:
         observer = _Observer()
-        ones = {i: np.ones((a.heads, a.dim), np.float32) for i, a in self._anatomy.paged.items()}
-        cache = self._paged_cache(EXACT, ones, observer)
-        self.model(mx.array([tokens]), cache=cache)
-        layer_of = {cache[index].spec: index for index in ones}
+        specs = self._layer_specs(EXACT, {})
+        self.model(mx.array([tokens]), cache=self._cache_with(specs, observer)[: self._layers])
+        layer_of = {spec: index for index, spec in specs.items()}
         for spec, queries, keys in observer.seen:
             yield Observation(layer_of[spec], np.array(queries), np.array(keys))
 
-    def _paged_cache(self, settings: CacheSettings, balances: Balances, kernels: Kernels) -> Cache:
-        cache = make_prompt_cache(self.model)
-        for index, layer in self._anatomy.paged.items():
-            spec = settings.layer_spec(mx.array(balances[index]))
-            cache[index] = MlxLayerCache(spec, layer.dtype, kernels)
+    def _layer_specs(self, settings: CacheSettings, profiles: Profiles) -> dict[int, LayerSpec]:
+        """A head's layers are not calibrated, since it only guesses."""
+        return {
+            index: settings.layer_spec(profiles.get(index) or KeyProfile.flat(a.heads, a.dim), mx)
+            for index, a in self._paged.items()
+        }
+
+    def _cache_with(self, specs: dict[int, LayerSpec], kernels: Kernels) -> Cache:
+        own_layers = self._head.own_layers if self._head else 0
+        cache = [*make_prompt_cache(self.model), *(KVCache() for _ in range(own_layers))]
+        for index, spec in specs.items():
+            cache[index] = MlxLayerCache(spec, self._paged[index].dtype, kernels)
         return cache
 
 

@@ -112,12 +112,12 @@ def adopt(model: nn.Module, options: ModelOptions, tokenizer: Any = None) -> Cac
     settings = cache_settings(anatomy, options)
     runner = MlxRunner(model, anatomy, MlxKernelChoice(anatomy.paged.values(), options.kernels))
     if settings.compressed:
-        if "anvil_balances" not in vars(model):
+        if "anvil_profiles" not in vars(model):
             # Loud channels are a trait of the weights, and show on random tokens too.
             noise = np.random.default_rng(0).integers(anatomy.vocabulary, size=calibration.TOKENS)
             sample = tokenizer.encode(calibration.sample_text()) if tokenizer else noise.tolist()
-            vars(model)["anvil_balances"] = calibration.measure(runner, model, sample)
-        runner.balances = vars(model)["anvil_balances"]
+            vars(model)["anvil_profiles"] = calibration.measure(runner, model, sample)
+        runner.profiles = vars(model)["anvil_profiles"]
     return runner.new_cache(settings)
 
 

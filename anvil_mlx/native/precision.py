@@ -17,7 +17,7 @@ from .runner import EXACT, CacheSettings, Feed, Runner
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BUDGET = 0.02  # mean KL divergence from an exact cache
 # Keys first: theirs is the error that ruins a model.
 LADDER = [

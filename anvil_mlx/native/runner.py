@@ -12,8 +12,21 @@ from ..turboquant.arrays import Array
 from ..turboquant.layout import PageFormat
 
 Cache: TypeAlias = list[Any]  # one entry a layer: a PagedCache, or one of mlx-lm's own
-Balances: TypeAlias = dict[int, NDArray[np.float32]]  # (KV heads, dim) for each paged layer
 Rounding: TypeAlias = Callable[[NDArray, bool], NDArray]  # (float32 rows, whether they are keys)
+
+
+class KeyProfile(NamedTuple):
+    """What calibration learns of a layer. Both are (KV heads, dim), as in `LayerSpec`."""
+
+    balance: NDArray[np.float32]
+    emphasis: NDArray[np.float32]
+
+    @classmethod
+    def flat(cls, heads: int, dim: int) -> "KeyProfile":
+        return cls(*np.ones((2, heads, dim), np.float32))
+
+
+Profiles: TypeAlias = dict[int, KeyProfile]  # for each paged layer
 
 
 @dataclass(frozen=True)
@@ -34,10 +47,12 @@ class CacheSettings:
     def page_format(self, dim: int) -> PageFormat:
         return PageFormat(self.type_k, self.type_v, dim, self.qjl)
 
-    def layer_spec(self, balance: Array) -> LayerSpec:
-        heads, dim = balance.shape
+    def layer_spec(self, profile: KeyProfile, xp: Any) -> LayerSpec:
+        """`xp` is the array library of the cache."""
+        heads, dim = profile.balance.shape
         budget = SPARSE_V_BUDGET if self.sparse_v and self.compressed else 0.0
-        return LayerSpec(self.page_format(dim), heads, balance, budget)
+        balance = xp.array(profile.balance)
+        return LayerSpec(self.page_format(dim), heads, balance, budget, profile.emphasis)
 
 
 EXACT = CacheSettings("f16", "f16")
@@ -64,7 +79,7 @@ class Runner(Protocol):
     chunk: int  # the most tokens in one forward pass
     lookahead: int  # steps to queue before a token is read; 0 where nothing runs asynchronously
     weights_bytes: int
-    balances: Balances  # set by calibration, before the first compressed cache is made
+    profiles: Profiles  # set by calibration, before the first compressed cache is made
 
     def kernels(self, settings: CacheSettings) -> str:
         """The name of the kernels that a cache with these settings runs on."""

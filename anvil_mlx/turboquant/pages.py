@@ -7,6 +7,7 @@ from .codec import TINY, nearest_codes, root_mean_square, unbiased_scale
 from .layout import HEAD, PAGE, UNIFORM_PEAK, PageLayout, Plane
 from .packing import pack, unpack
 from .rotation import rotation_matrix
+from .shaping import Shaping, round_in_turn
 
 
 @dataclass
@@ -18,32 +19,35 @@ class PageCodes:
     mean: Array | None  # float16 (..., 1, dim)
 
 
-def encode(layout: PageLayout, rows: Array, first_page: int, balance: Array | None = None) -> Array:
+def encode(
+    layout: PageLayout, rows: Array, first_page: int, shaping: Shaping | None = None
+) -> Array:
     """Rows (heads, pages * PAGE, dim) to words (heads, pages, layout.words).
 
-    `balance` (heads, dim) multiplies each key channel before the rotation.
+    Values have no use for `shaping`.
     """
     xp = namespace(rows)
     rows = rows.astype(xp.float32).reshape(len(rows), -1, PAGE, layout.dim)
     mean = _page_means(rows, first_page) if layout.has_mean else None
-    return _to_words(layout, _quantize(layout, rows, mean, balance))
+    return _to_words(layout, _quantize(layout, rows, mean, shaping))
 
 
-def decode(layout: PageLayout, words: Array, balance: Array | None = None) -> Array:
+def decode(layout: PageLayout, words: Array, shaping: Shaping | None = None) -> Array:
     """Words (heads, pages, layout.words) to float32 rows (heads, pages * PAGE, dim)."""
     xp = namespace(words)
     page = from_words(layout, words)
     if layout.planes[0].is_float:
         rows = page.codes[0].astype(xp.uint16).view(xp.float16).astype(xp.float32)
     else:
-        rows = sum(map(_dequantize_plane, layout.planes, page.codes, page.scales))
+        balances = _balances(layout, shaping)
+        rows = sum(map(_dequantize_plane, layout.planes, page.codes, page.scales, balances))
     if page.mean is not None:
-        rows = rows / _per_channel(balance) + page.mean
+        rows = rows + page.mean
     return rows.reshape(len(words), -1, layout.dim)
 
 
 def refill(
-    layout: PageLayout, words: Array, kept: int, rows: Array, balance: Array | None = None
+    layout: PageLayout, words: Array, kept: int, rows: Array, shaping: Shaping | None = None
 ) -> Array:
     """One page's `words` with all but its first `kept` tokens encoded anew from `rows`.
 
@@ -51,7 +55,7 @@ def refill(
     """
     xp = namespace(words)
     old = from_words(layout, words)
-    new = _quantize(layout, rows.astype(xp.float32)[:, None], old.mean, balance)
+    new = _quantize(layout, rows.astype(xp.float32)[:, None], old.mean, shaping)
 
     def splice(before: Array, after: Array) -> Array:
         return xp.where(xp.arange(PAGE)[:, None] < kept, before, after)
@@ -102,47 +106,55 @@ def _page_means(rows: Array, first_page: int) -> Array:
     return to_float16(total / counted.sum(axis=-2, keepdims=True))
 
 
-def _per_channel(balance: Array | None) -> Array:
-    return 1.0 if balance is None else balance[:, None, None, :]
+def _balances(layout: PageLayout, shaping: Shaping | None) -> list[Array]:
+    if not (shaping and layout.has_mean):
+        return [1.0] * len(layout.planes)
+    return [shaping.balances[:, index, None, None] for index in range(len(layout.planes))]
 
 
 def _quantize(
-    layout: PageLayout, rows: Array, mean: Array | None, balance: Array | None
+    layout: PageLayout, rows: Array, mean: Array | None, shaping: Shaping | None
 ) -> PageCodes:
     xp = namespace(rows)
     if layout.planes[0].is_float:
         return PageCodes([to_float16(rows).view(xp.uint16)], [], None)
     if mean is not None:
-        rows = (rows - mean) * _per_channel(balance)
-    page = PageCodes([], [], mean)
-    for plane in layout.planes:
-        if page.codes:  # a later plane encodes what the first one lost
-            rows = rows - _dequantize_plane(layout.planes[0], page.codes[0], page.scales[0])
-        rotated = rows @ xp.array(rotation_matrix(plane.dim, plane.seed))
-        if plane.is_uniform:
-            spread = xp.abs(rotated).max(axis=-1, keepdims=True) / UNIFORM_PEAK
-        else:
-            spread = root_mean_square(rotated)
-        codes = _best_codes(plane, rotated / xp.maximum(spread, TINY))
+        rows = rows - mean
+    metric = shaping.metric[:, None] if shaping and layout.has_mean else None
+    page, balances = PageCodes([], [], mean), _balances(layout, shaping)
+    for plane, balance in zip(layout.planes, balances, strict=True):
+        if page.codes:  # a later plane encodes what the first one lost, and needs no metric
+            first = _dequantize_plane(layout.planes[0], page.codes[0], page.scales[0], balances[0])
+            rows, metric = rows - first, None
+        rotated = (rows * balance) @ xp.array(rotation_matrix(plane.dim, plane.seed))
+        codes, scales = _round(plane, rotated, metric)
         page.codes.append(codes)
-        page.scales.append(to_float16(unbiased_scale(rotated, xp.array(plane.levels)[codes])))
+        page.scales.append(to_float16(scales))
     return page
 
 
-def _best_codes(plane: Plane, x: Array) -> Array:
-    """Of the roundings of each stretch of `x`, the one at the smallest angle to it."""
-    xp, best, best_fit = namespace(x), None, -1.0
-    for stretch in plane.stretches:
-        codes = nearest_codes(x * stretch, plane.levels)
+def _round(plane: Plane, rotated: Array, metric: Array | None) -> tuple[Array, Array]:
+    """Of the roundings of each stretch of a vector, the one at the smallest angle to it."""
+    xp = namespace(rotated)
+    if plane.is_uniform:
+        spread = xp.abs(rotated).max(axis=-1, keepdims=True) / UNIFORM_PEAK
+    else:
+        spread = root_mean_square(rotated)
+    x = rotated / xp.maximum(spread, TINY)
+    tried = xp.stack([x * stretch for stretch in plane.stretches])
+    if metric is None:
+        codes = nearest_codes(tried, plane.levels)
         rounded = xp.array(plane.levels)[codes]
-        overlap, energy = ((rounded * y).sum(axis=-1, keepdims=True) for y in (x, rounded))
-        fit = overlap * overlap / xp.maximum(energy, TINY)
-        best = codes if best is None else xp.where(fit > best_fit, codes, best)
-        best_fit = xp.maximum(fit, best_fit)
-    return best
+    else:
+        codes = round_in_turn(tried, plane.levels, metric)
+        x, rounded = (y @ metric.swapaxes(-1, -2) for y in (x, xp.array(plane.levels)[codes]))
+    overlap, energy = ((rounded * y).sum(axis=-1, keepdims=True) for y in (x, rounded))
+    best = (overlap * overlap / xp.maximum(energy, TINY)).argmax(axis=0, keepdims=True)
+    codes, rounded = (xp.take_along_axis(y, best, axis=0)[0] for y in (codes, rounded))
+    return codes, unbiased_scale(x, rounded) * spread
 
 
-def _dequantize_plane(plane: Plane, codes: Array, scales: Array) -> Array:
+def _dequantize_plane(plane: Plane, codes: Array, scales: Array, balance: Array) -> Array:
     xp = namespace(codes)
     rotated = xp.array(plane.levels)[codes] * scales
-    return rotated @ xp.array(rotation_matrix(plane.dim, plane.seed)).T
+    return rotated @ xp.array(rotation_matrix(plane.dim, plane.seed)).T / balance

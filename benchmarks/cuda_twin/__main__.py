@@ -6,16 +6,18 @@ For a race check: compute-sanitizer --tool racecheck python -m benchmarks.cuda_t
 import argparse
 import itertools
 from statistics import median
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from anvil_mlx.kernels import SPARSE_V_BUDGET, Buffers, LayerSpec, Window, exact_shift
+from anvil_mlx.kernels import SPARSE_V_BUDGET, Buffers, Window, exact_shift
 from anvil_mlx.metal_kernels.flash import Flash
 from anvil_mlx.turboquant import pages
 from anvil_mlx.turboquant.layout import HEAD, PAGE, PageFormat, pages_seen_from
+from anvil_mlx.turboquant.shaping import Shaping, shaping_for
 
 from .gpu import CudaGpu
 
@@ -31,17 +33,23 @@ CHECKS = [
 SHAPES = [(32, 8, 128), (16, 2, 256)]
 
 
+def random_shaping(page_format, heads):
+    size = 2, heads, page_format.dim
+    balance, emphasis = np.random.default_rng(0).uniform(0.5, 1.5, size).astype(np.float32)
+    return shaping_for(page_format.keys, balance, emphasis)
+
+
 def random_cache(flash, page_format, heads, tokens, length, dtype, budget=0.0, sink=0.0):
     """(a window whose last `length` tokens are the step's, its keys, its values)."""
     keys, values = torch.randn((2, heads, tokens, page_format.dim), device="cuda").to(dtype)
     keys[:, 0] += sink
-    balance = torch.rand((heads, page_format.dim), device="cuda") + 0.5
+    shaping = Shaping(*(torch.from_numpy(x).cuda() for x in random_shaping(page_format, heads)))
     packed, tail_page = pages_seen_from(tokens - 1), pages_seen_from(tokens - length)
     sides = [(page_format.keys, keys), (page_format.values, values)]
-    words = [flash.encode(layout, rows[:, : packed * PAGE], 0, balance) for layout, rows in sides]
+    words = [flash.encode(layout, rows[:, : packed * PAGE], 0, shaping) for layout, rows in sides]
     tail = HEAD + exact_shift(tail_page)
     exact = [torch.cat([rows[:, :HEAD], rows[:, tail:]], dim=1) for rows in (keys, values)]
-    spec = LayerSpec(page_format, heads, balance, budget)
+    spec = SimpleNamespace(format=page_format, heads=heads, shaping=shaping, skip_budget=budget)
     return (
         Window(spec, Buffers(*words, *exact), tokens - length, length, tail_page, range(0)),
         keys,
@@ -56,13 +64,13 @@ def error(got, expected):
 def check(page_format, query_heads, heads, length, dtype, tokens, by_magnitude):
     flash, dim = Flash(CudaGpu(poison=True), by_magnitude), page_format.dim
     window, *exact = random_cache(flash, page_format, heads, tokens, length, getattr(torch, dtype))
-    balance, decoded, differing = window.spec.balance.cpu().numpy(), [], 0.0
+    shaping, decoded, differing = random_shaping(page_format, heads), [], 0.0
     layouts = page_format.keys, page_format.values
     for layout, rows, words in zip(layouts, exact, window.buffers.arrays, strict=False):
         words = words.cpu().numpy()
-        expected = pages.encode(layout, rows[:, : 8 * PAGE].float().cpu().numpy(), 0, balance)
+        expected = pages.encode(layout, rows[:, : 8 * PAGE].float().cpu().numpy(), 0, shaping)
         differing = max(differing, (words[:, :8] != expected).mean())
-        decoded.append(torch.from_numpy(pages.decode(layout, words, balance)).cuda())
+        decoded.append(torch.from_numpy(pages.decode(layout, words, shaping)).cuda())
 
     def seen_from(position):
         sides, end = (

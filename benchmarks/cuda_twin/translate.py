@@ -28,8 +28,8 @@ def cuda_source(kernel, input_types, output_type):
             text = re.sub(pattern, replacement, text)
         return text
 
-    # Groups to leave room for. With no number, nvcc gives these two too few registers.
-    resident = ", 4" if "packed" in kernel.name else ", 1" if "decode" in kernel.name else ""
+    # Groups to leave room for. With no number, nvcc gives these too few registers.
+    resident = {"packed": ", 4", "decode": ", 1", "encode": ", 1"}.get(kernel.file, "")
     inputs = zip(input_types, kernel.inputs, strict=True)
     parameters = "".join(f"const {C_TYPES[kind]}* __restrict__ {name}, " for kind, name in inputs)
     return (

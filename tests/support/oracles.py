@@ -6,6 +6,7 @@ import numpy as np
 from anvil_mlx.kernels import LayerSpec
 from anvil_mlx.turboquant import pages
 from anvil_mlx.turboquant.layout import PageFormat
+from anvil_mlx.turboquant.shaping import Shaping
 
 
 def relative_error(got, expected):
@@ -19,7 +20,8 @@ def _float64(x):
 
 def random_spec(type_k, type_v, dim, heads=2, qjl=False, skip_budget=0.0, xp=np):
     balance = np.random.default_rng(dim).uniform(0.6, 1.6, (heads, dim)).astype(np.float32)
-    return LayerSpec(PageFormat(type_k, type_v, dim, qjl), heads, xp.array(balance), skip_budget)
+    page_format = PageFormat(type_k, type_v, dim, qjl)
+    return LayerSpec(page_format, heads, xp.array(balance), skip_budget, balance[:, ::-1] ** 3)
 
 
 def random_rows(heads, tokens, dim, seed=0, centre=0.0):
@@ -31,7 +33,9 @@ def random_rows(heads, tokens, dim, seed=0, centre=0.0):
 def decoded_pages(cache):
     """All that a cache's page buffers hold, as keys and values (heads, tokens, dim)."""
     spec, buffers = cache.spec, cache.buffers
-    keys = pages.decode(spec.format.keys, np.array(buffers.key_pages), np.array(spec.balance))
+    keys = pages.decode(
+        spec.format.keys, np.array(buffers.key_pages), Shaping(*map(np.array, spec.shaping))
+    )
     return keys, pages.decode(spec.format.values, np.array(buffers.value_pages))
 
 

@@ -36,7 +36,7 @@ class ScriptedRunner:
 
     def __init__(self, script, vocabulary, lookahead=0):
         self.script, self.lookahead, self._vocabulary = script, lookahead, vocabulary
-        self.balances = {}
+        self.profiles = {}
 
     def kernels(self, settings):
         return "scripted"
