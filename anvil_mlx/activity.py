@@ -8,7 +8,7 @@ from typing import Any
 from .engine import Done, Engine
 
 _TOTALS = "prompt_tokens", "cached_tokens", "generated_tokens", "drafted", "accepted"
-_IN_EFFECT = "engine", "kernels", "ctx", "type_k", "type_v", "draft"
+_IN_EFFECT = "engine", "kernels", "ctx", "type_k", "type_v", "draft", "ranks"
 
 
 class Activity:

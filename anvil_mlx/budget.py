@@ -10,6 +10,7 @@ import psutil
 
 from .units import format_bytes
 
+_UNWIRED_BYTES = 6 * 2**30  # of RAM, that is always left for macOS to page as it likes
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -56,3 +57,15 @@ def peak_memory() -> int:
     if sys.platform != "darwin":
         return peak * 1024
     return max(peak, mx.get_peak_memory()) if (mx := sys.modules.get("mlx.core")) else peak
+
+
+def wire(weights: int) -> None:
+    """Keeps macOS from paging out the weights between tokens.
+
+    Only as much as the weights: wiring memory that a cache churns through has panicked Macs.
+    """
+    if working_set := metal_working_set():
+        import mlx.core as mx
+
+        room = max(psutil.virtual_memory().total - _UNWIRED_BYTES, 0)
+        mx.setwired_limit(min(weights, working_set, room))

@@ -34,6 +34,7 @@ class EngineInfo:
     control_tokens: Sequence[str]  # text that only a template may turn into its token
     sampling_defaults: Mapping[str, Any]
     tool_parser: ToolParser | None = None
+    ranks: int = 1  # the processes that each hold a part of the model
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Done:
     cache_bytes_f16: int  # what the same tokens would take uncompressed
     drafted: int = 0
     accepted: int = 0
+    cache_bytes_by_rank: Sequence[int] = ()
 
 
 Event: TypeAlias = Prefill | Text | Done

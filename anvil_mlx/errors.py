@@ -1,5 +1,10 @@
 """The errors that a user can cause, and mend."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
 
 class AnvilError(Exception):
     """A user's mistake. The message names the cause and the way out, in a line or two."""
@@ -24,3 +29,9 @@ class ContextOverflowError(AnvilError, ValueError):
 
 class EngineError(RuntimeError):
     """A program that Anvil drives has failed, through no fault of the request."""
+
+
+def first_problem(error: "ValidationError") -> str:
+    """Of all that pydantic found, the one that lies deepest; of those, an unknown key."""
+    first = max(error.errors(), key=lambda p: (len(p["loc"]), p["type"] == "extra_forbidden"))
+    return f"{'.'.join(map(str, first['loc'])) or 'the whole'}: {first['msg']}"

@@ -1,12 +1,13 @@
 """`fit`: what a model would need in memory, from its metadata alone."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import routing
 from .cache_types import PRESETS
+from .errors import OptionError
 from .options import ModelOptions, build, overlay, parse_options
 from .plan import Plan
 from .store import catalog
@@ -41,6 +42,7 @@ class FitReport(Fit):
     """The plan for the options given, and for each preset."""
 
     engine: str
+    nodes: int
     presets: dict[str, Fit]
     budget_source: str
     layers: dict[str, int]  # how many of each kind keep a cache
@@ -56,18 +58,27 @@ class _Planner(NamedTuple):
     f16_bytes: Callable[[int], int]
     layers: dict[str, int]
     notes: list[str]
+    nodes: int = 1
 
 
-def fit(model: str | Path, **options: Any) -> FitReport:
-    """Plan a load of `model` with these options. No weights are read or downloaded."""
+def fit(model: str | Path, nodes: int | None = None, **options: Any) -> FitReport:
+    """Plan a load of `model` with these options. No weights are read or downloaded.
+
+    With several `nodes`, or a hostfile, the sizes are those of the fullest machine.
+    """
     given = parse_options(options, ModelOptions)
     source = catalog.metadata(str(model))
     chosen, files = build(ModelOptions, overlay(source.flags, given)), source.files
-    route = routing.choose(files, chosen)
+    if nodes not in (None, *range(1, 65)):
+        raise OptionError(f"--nodes cannot be {nodes!r}: give a whole number from 1 to 64.")
+    splitting = nodes not in (None, 1) and chosen.engine == "auto"
+    route = routing.choose(files, replace(chosen, engine="native") if splitting else chosen)
     if isinstance(files, GgufModel) and route.engine != "native":
+        if nodes not in (None, 1):
+            raise OptionError("--nodes is for the native engine. Leave out --engine.")
         planner = _llama_cpp_planner(files, route, chosen)
     else:
-        planner = _native_planner(source, chosen)
+        planner = _native_planner(source, chosen, nodes)
 
     plan, exact = planner.plan(planner.chosen[0]), planner.plan(planner.presets["off"][0])
     ctx, notes = chosen.ctx or plan.default_ctx(), planner.notes
@@ -107,6 +118,7 @@ def fit(model: str | Path, **options: Any) -> FitReport:
     return FitReport(
         **asdict(one(*planner.chosen, compressed[0])),
         engine=route.engine,
+        nodes=planner.nodes,
         presets={
             name: one(setting, types, setting) for name, (setting, types) in planner.presets.items()
         },
@@ -135,10 +147,11 @@ def _llama_cpp_planner(files: GgufModel, route: routing.Route, options: ModelOpt
     )
 
 
-def _native_planner(source: catalog.Metadata, options: ModelOptions) -> _Planner:
+def _native_planner(source: catalog.Metadata, options: ModelOptions, nodes: int | None) -> _Planner:
     from .gguf_import.repack import repacked_bytes
     from .native import precision, reading
     from .native.blueprint import Blueprint, cache_settings
+    from .native.cluster import hostfile
     from .native.runner import CacheSettings
 
     files, notes, weights = source.files, [], None
@@ -155,7 +168,13 @@ def _native_planner(source: catalog.Metadata, options: ModelOptions) -> _Planner
                 notes.append("With no weight files, the size of quantized weights is an estimate.")
         elif not files.weights_type:
             notes.append("The config names no dtype, so weights are taken to be 16-bit.")
-    blueprint = Blueprint(files, outline, options, weights)
+    nodes = nodes or (len(hostfile.read(options.hostfile).hosts) if options.hostfile else 1)
+    blueprint = Blueprint(files, outline, options, weights, nodes=nodes)
+    if split := blueprint.split:
+        notes.append(
+            f"It is split by {split.method} over {nodes} machines. Sizes are the fullest one's, "
+            "and each is taken to have this budget."
+        )
     anatomy = blueprint.anatomy
     settings = cache_settings(anatomy, options)
     if settings.compressed and not options.explicit_types:
@@ -171,5 +190,5 @@ def _native_planner(source: catalog.Metadata, options: ModelOptions) -> _Planner
     }
     chosen = settings, (settings.type_k, settings.type_v)
     return _Planner(
-        blueprint.plan, chosen, presets, blueprint.f16_bytes, anatomy.layer_kinds, notes
+        blueprint.plan, chosen, presets, blueprint.f16_bytes, anatomy.layer_kinds, notes, nodes
     )

@@ -66,7 +66,7 @@ def draft_choice(value: Any) -> str:
     return word.lower() if word.lower() in ("auto", "off", "lookup", "mtp") else word
 
 
-def program(value: Any) -> str:
+def file_path(value: Any) -> str:
     """A saved path must not depend on the folder that it was typed in."""
     path = Path(value).expanduser()
     return str(path.absolute() if path.is_file() else value)
@@ -150,8 +150,15 @@ class ModelOptions:
     memory: int | None = option(
         None, byte_count, "SIZE", "The memory budget, such as 16GB. Default: what is available."
     )
+    hostfile: str | None = option(
+        None, file_path, "PATH", "Split the model over these machines; a file for mlx.launch."
+    )
+    split: str = option(
+        "auto", choice("auto", "tensor", "pipeline"), "HOW",
+        "With several machines: auto (default), tensor (by heads) or pipeline (by layers).",
+    )  # fmt: skip
     llama_server: str | None = option(
-        None, program, "PATH", "The llama-server to use. Default: from PATH."
+        None, file_path, "PATH", "The llama-server to use. Default: from PATH."
     )
     llama_args: str | None = option(
         None, text, "TEXT", "More arguments for llama-server, such as --tensor-split or --rpc."

@@ -41,7 +41,7 @@ def choose(files: ModelFiles | None, options: ModelOptions) -> Route:
                 "llama.cpp runs only GGUF files. Pull a GGUF of this model, or leave out --engine."
             )
         return Route("llama.cpp", "asked for", builds.find(options.llama_server))
-    native_asked = options.engine == "native" or options.kernels != "auto"
+    native_asked = options.engine == "native" or options.kernels != "auto" or options.hostfile
     if obstacle and (native_asked or not gguf):
         raise AnvilError(
             f"The native engine cannot run this model: {obstacle}. llama.cpp runs GGUF files."

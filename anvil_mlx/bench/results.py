@@ -10,9 +10,9 @@ from typing import Literal
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 from pydantic.dataclasses import dataclass
 
-from ..errors import AnvilError
+from ..errors import AnvilError, first_problem
 from ..home import home, write_atomically
-from ..store.files import read_json_object
+from ..store.files import read_each, read_json_object
 from ..units import format_bytes
 
 
@@ -97,20 +97,12 @@ def read(path: Path) -> Run:
     try:
         return Run.model_validate(read_json_object(path))
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise AnvilError(f"{path} is no benchmark result: {where}: {first['msg']}.") from None
+        raise AnvilError(f"{path} is no benchmark result: {first_problem(error)}.") from None
 
 
 def scan() -> tuple[list[Run], list[AnvilError]]:
     """The newest comes first."""
-    runs, damaged = [], []
-    for path in sorted(_folder().glob("[!.]*.json"), reverse=True):
-        try:
-            runs.append(read(path))
-        except AnvilError as error:
-            damaged.append(error)
-    return runs, damaged
+    return read_each(read, sorted(_folder().glob("[!.]*.json"), reverse=True))
 
 
 def _folder() -> Path:

@@ -9,6 +9,9 @@ from ..kernels import Kernels, LayerSpec, Window, exact_shift
 from ..turboquant.arrays import to_float16
 from .paged import PagedCache
 
+# A pipelined model makes its last cache's `keys` wait for what it sends to the next rank.
+NO_KEYS = mx.array([])
+
 
 class UnsupportedAttentionError(AnvilError):
     """The model wants something of its keys and values that packed pages cannot give."""
@@ -38,6 +41,7 @@ class MlxLayerCache(PagedCache):
         super().__init__(spec, mx.bfloat16 if dtype == mx.bfloat16 else mx.float16)
         self._kernels = kernels
         self._model_dtype = dtype
+        self.keys = NO_KEYS
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[PackedKV, PackedKV]:
         """Add keys and values (1, heads, tokens, dim)."""
@@ -73,7 +77,7 @@ class MlxLayerCache(PagedCache):
 
     @property
     def state(self) -> tuple[mx.array, ...]:
-        return self.buffers.arrays
+        return *self.buffers.arrays, self.keys
 
     def size(self) -> int:
         return self.offset

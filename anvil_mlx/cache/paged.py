@@ -8,6 +8,7 @@ The two overlap by up to a step, so that rolling back a draft never touches pack
 """
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +16,7 @@ from ..kernels import MAX_STEP, Buffers, LayerSpec, Window, exact_shift
 from ..turboquant import pages
 from ..turboquant.arrays import Array, namespace
 from ..turboquant.layout import HEAD, PAGE, TAIL, pages_seen_from
+from .own import OwnCache
 from .sizes import exact_rows, page_capacity
 
 
@@ -38,7 +40,7 @@ class Checkpoint(NamedTuple):
     exact_values: Array
 
 
-class PagedCache:
+class PagedCache(OwnCache):
     """A forward pass calls `open`, writes its rows, encodes the pages due, and calls `close`."""
 
     def __init__(self, spec: LayerSpec, dtype: Any) -> None:
@@ -66,7 +68,6 @@ class PagedCache:
         return self.offset * self.spec.heads * self.spec.format.dim * 2 * 2
 
     def reserve(self, tokens: int) -> None:
-        """Grow once for a long prompt, and not again for each of its chunks."""
         needed = pages_seen_from(tokens - 1)
         if needed > self.buffers.key_pages.shape[1]:
             self._resize_pages(page_capacity(needed))
@@ -110,10 +111,7 @@ class PagedCache:
         return count
 
     def resume_point(self, length: int) -> int:
-        """The most tokens, up to `length`, to keep if the rest can be computed again.
-
-        Once exact rows are gone, that is a page boundary with a whole tail to recompute.
-        """
+        """Once exact rows are gone, it is a page boundary with a whole tail to recompute."""
         if pages_seen_from(length) >= self._tail_page:
             return length
         return max(length - TAIL, 0) // PAGE * PAGE
@@ -122,8 +120,7 @@ class PagedCache:
         exact = copy.copy(self.buffers.exact_keys), copy.copy(self.buffers.exact_values)
         return Checkpoint(self.offset, self._tail_page, self._sealed, self._cut, *exact)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """Go back to a checkpoint that this cache has since only added to."""
+    def restore(self, checkpoint: Sequence[Any]) -> None:
         self.offset, self._tail_page, self._sealed, self._cut, keys, values = checkpoint
         self.buffers = replace(
             self.buffers, exact_keys=copy.copy(keys), exact_values=copy.copy(values)
@@ -137,11 +134,11 @@ class PagedCache:
     def fill(self, contents: list[Any]) -> None:
         key_pages, value_pages, *checkpoint = contents
         self.buffers = replace(self.buffers, key_pages=key_pages, value_pages=value_pages)
-        self.restore(Checkpoint(*checkpoint))
+        self.restore(checkpoint)
         self._resize_pages(page_capacity(self._sealed))
 
     def branch(self, length: int) -> Self:
-        """A copy to trim or restore to `length`. It has no pages beyond that."""
+        """It has no pages beyond `length`."""
         twin = copy.copy(self)
         twin.restore(self.checkpoint())
         twin._sealed = min(self._sealed, length // PAGE + 1)

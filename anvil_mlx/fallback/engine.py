@@ -72,6 +72,7 @@ class Run:
             decode_tps=(self.generated - 1) / (last - first) if last > first else 0.0,
             cache_bytes=launch.plan.sizes(length).kv,
             cache_bytes_f16=launch.f16_plan.sizes(length).kv,
+            cache_bytes_by_rank=[launch.plan.sizes(length).kv],
             drafted=self.drafted,
             accepted=self.accepted,
         )

@@ -43,6 +43,10 @@ class Planner:
             "--weights": self.options.weights,
             "--kernels": self.options.kernels != "auto",
         }
+        if self.options.hostfile:
+            raise OptionError(
+                "--hostfile is for the native engine. For llama.cpp, use --llama-args='--rpc ...'."
+            )
         for flag in filter(refused.get, refused):
             raise OptionError(f"{flag} is for the native engine, and this model runs on llama.cpp.")
 

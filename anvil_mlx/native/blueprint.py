@@ -14,8 +14,9 @@ from ..options import ModelOptions
 from ..plan import UNSTATED_CTX, Plan, Sizes
 from ..store.files import ModelFiles
 from .anatomy import Anatomy, examine
+from .cluster.sharding import Part, rehearse
 from .drafters import choice
-from .footprint import Footprint, stock_bytes, weight_bytes
+from .footprint import Footprint, f16_bytes, weight_bytes
 from .kernel_choice import intended_kernels
 from .reading import bits_to_quantize, loadable, read_model
 from .runner import EXACT, CacheSettings
@@ -33,15 +34,21 @@ class Blueprint:
         options: ModelOptions,
         weights: int | None = None,
         may_download: bool = False,
+        nodes: int = 1,
     ) -> None:
         """`weights` is their size in bytes, where the model's outline cannot tell."""
-        self.anatomy = examine(model)
         self.bits = bits_to_quantize(model, options.weights)
-        self.kernels, self.obstacle = intended_kernels(model, options.kernels)
+        self.split = rehearse(files, model, nodes, options.split, self.bits) if nodes > 1 else None
+        self.anatomy = examine(model)
+        self.kernels, self.obstacle = intended_kernels(model, options, nodes)
         self.budget = memory_budget(options.memory)
         self.weights = weights or self._weight_bytes(model)
         self.model_limit = files.max_ctx or UNSTATED_CTX
         self.drafts = choice.choose(options.draft, files, model, self.anatomy, may_download)
+        if self.split and self.drafts.head:
+            if options.draft != "auto":
+                raise OptionError("An MTP head cannot draft across machines. Use --draft lookup.")
+            self.drafts = choice.Drafts("lookup", lookup=True)
         self.attention = list(self.anatomy.paged.values())  # all that kernels will be asked for
         self._small_model: Blueprint | None = None
         if head := self.drafts.head:
@@ -58,6 +65,10 @@ class Blueprint:
             partial(self._sizes, settings, kernels or self.kernels), self.budget, self.model_limit
         )
 
+    @property
+    def _parts(self) -> list[Part]:
+        return self.split.parts if self.split else [Part(self.anatomy, self.weights)]
+
     def _weight_bytes(self, model: nn.Module) -> int:
         if self.kernels != "cpu":
             return weight_bytes(model, self.bits)
@@ -66,7 +77,9 @@ class Blueprint:
         return weight_bytes(model, self.bits) + widening_bytes(model)
 
     def _sizes(self, settings: CacheSettings, kernels: str, ctx: int) -> Sizes:
-        sizes = Footprint(self.anatomy, self.weights, kernels).sizes(settings, ctx)
+        """Of the fullest machine."""
+        each = [Footprint(*part, kernels).sizes(settings, ctx) for part in self._parts]
+        sizes = max(each, key=sum)
         if head := self.drafts.head:
             own = [layer_bytes(settings.page_format(a.dim), a.heads, ctx) for a in head.attention]
             return sizes._replace(kv=sizes.kv + sum(own[: head.own_layers]))
@@ -76,11 +89,7 @@ class Blueprint:
         return sizes
 
     def f16_bytes(self, ctx: int) -> int:
-        """Of the KV cache with nothing compressed, and nothing allocated ahead."""
-        paged = self.anatomy.paged
-        others = [layer for i, layer in enumerate(self.anatomy.stock) if i not in paged]
-        plain = sum(ctx * layer.heads * layer.dim * 2 * 2 for layer in paged.values())
-        return plain + stock_bytes(others, ctx)[0]
+        return max(f16_bytes(part.anatomy, ctx) for part in self._parts)
 
 
 def draft_options(options: ModelOptions, small_model: ModelFiles) -> ModelOptions:

@@ -15,12 +15,22 @@ from ..cpu_kernels.target import TARGET
 from ..errors import AnvilError
 from ..kernels import CPU_CHUNK, LayerSpec, Window, exact_shift
 from .cpu_weights import take_weights
-from .runner import EXACT, Cache, CacheSettings, Feed, KeyProfile, Observation, Profiles, Rounding
+from .runner import (
+    EXACT,
+    Cache,
+    CacheSettings,
+    Feed,
+    KeyProfile,
+    Observation,
+    Profiles,
+    Rounding,
+    Runner,
+)
 
 _ANGLE_BLOCK = 512  # positions whose RoPE angles are computed at once
 
 
-class CpuRunner:
+class CpuRunner(Runner):
     chunk = CPU_CHUNK
     lookahead = 0
 
@@ -91,9 +101,6 @@ class CpuRunner:
     def skipped_share(self) -> float | None:
         met, read = np.sum([d.page_counts for d in list(self._decoders.values())], axis=0).tolist()
         return 1 - read / met if met else None
-
-    def launch(self, arrays: Iterable[NDArray]) -> None:
-        """Nothing here is lazy."""
 
     def observe(self, tokens: list[int]) -> Iterable[Observation]:
         seen = []

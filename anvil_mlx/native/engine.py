@@ -37,7 +37,7 @@ class NativeEngine:
         self.info = _describe(model)
         self._vocabulary = Vocabulary(model.tokenizer, model.anatomy.vocabulary)
         new_cache = partial(model.runner.new_cache, model.settings)
-        cap = model.options.disk_cache
+        cap = model.options.disk_cache if model.ranks == 1 else 0
         disk = DiskPrefixes(_identity(model), model.name, cap, new_cache) if cap else None
         self._prefixes = PrefixStore(disk)
         tenancy = Tenancy(model.plan, model.ctx, new_cache, self._prefixes)
@@ -59,7 +59,7 @@ class NativeEngine:
     def stats(self) -> EngineStats:
         active = list(self._scheduler.active)
         return EngineStats(
-            healthy=True,
+            healthy=self.model.runner.healthy,
             slots=self._scheduler.slots,
             active=[sequence.slot() for sequence in active],
             queued=len(self._scheduler.waiting),
@@ -77,6 +77,7 @@ class NativeEngine:
             self._scheduler.step()
             self._prefixes.save(last_chance=True)
             self._prefixes.shrink_to(0)
+            self.model.runner.close()
 
     def _submit(self, sequence: Sequence) -> None:
         with self._stepping:
@@ -112,7 +113,8 @@ class ThreadedEngine(NativeEngine):
         loaded.result()
 
     def stats(self) -> EngineStats:
-        return replace(super().stats(), healthy=self._open)
+        stats = super().stats()
+        return replace(stats, healthy=stats.healthy and self._open)
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -221,4 +223,5 @@ def _describe(model: LoadedModel) -> EngineInfo:
         control_tokens=[t.content for t in tokenizer.added_tokens_decoder.values() if t.special],
         sampling_defaults=model.files.sampling_defaults,
         tool_parser=tool_parser,
+        ranks=model.ranks,
     )

@@ -88,6 +88,13 @@ class Footprint:
         return 2 * layer.heads * ctx * layer.dim * layer.dtype.size + min(scores, metal.SCORE_BYTES)
 
 
+def f16_bytes(anatomy: Anatomy, ctx: int) -> int:
+    """Of the KV cache with nothing compressed, and nothing allocated ahead."""
+    others = [layer for i, layer in enumerate(anatomy.stock) if i not in anatomy.paged]
+    plain = sum(ctx * layer.heads * layer.dim * 2 * 2 for layer in anatomy.paged.values())
+    return plain + stock_bytes(others, ctx)[0]
+
+
 def stock_bytes(traced: list[Any], ctx: int) -> tuple[int, int]:
     """(keys and values, recurrent state) that some of mlx-lm's own caches hold at `ctx` tokens."""
     parts = [p for c in traced for p in (c.caches if isinstance(c, CacheList) else [c])]

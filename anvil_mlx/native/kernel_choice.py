@@ -11,6 +11,7 @@ from ..errors import AnvilError, OptionError
 from ..kernels import Kernels
 from ..metal_kernels import selfcheck
 from ..metal_kernels.device import TYPE_NAMES, MetalKernels
+from ..options import ModelOptions
 from ..reference_kernels import ReferenceKernels
 from .anatomy import FullAttention
 from .runner import CacheSettings
@@ -18,13 +19,18 @@ from .runner import CacheSettings
 log = logging.getLogger(__name__)
 
 
-def intended_kernels(model: nn.Module, asked: str) -> tuple[str, str | None]:
+def intended_kernels(
+    model: nn.Module, options: ModelOptions, nodes: int = 1
+) -> tuple[str, str | None]:
     """(cpu, metal or reference, what rules out something faster). Compiles nothing."""
+    asked = options.kernels
     if asked in ("metal", "reference"):
         return asked, None
     if asked == "auto" and mx.metal.is_available():
         return "metal", None
-    if find_spec("numba"):
+    if options.hostfile or nodes > 1:
+        obstacle: str | None = "they run on one machine"
+    elif find_spec("numba"):
         from .cpu_weights import why_unsupported
 
         obstacle = why_unsupported(model)

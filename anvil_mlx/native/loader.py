@@ -5,17 +5,18 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import mlx.core as mx
 import mlx.nn as nn
-import psutil
 
-from ..budget import metal_working_set, usable_cores
+from ..budget import usable_cores, wire
+from ..errors import OptionError
 from ..options import ModelOptions
 from ..plan import Plan
 from ..store.files import ModelFiles
 from . import calibration, reading, rollback
 from .anatomy import Anatomy
 from .blueprint import DRAFT_CACHE, Blueprint, cache_settings, draft_options
+from .cluster import hostfile
+from .cluster.runner import ClusterRunner
 from .drafters.choice import check_same_tokenizer
 from .drafters.lookup import Lookup
 from .drafters.small_model import SmallModel
@@ -26,8 +27,6 @@ from .runner import EXACT, CacheSettings, Runner
 from .speculation import Drafter
 
 log = logging.getLogger(__name__)
-
-_UNWIRED_BYTES = 6 * 2**30  # of RAM, that is always left for macOS to page as it likes
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,7 @@ class LoadedModel:
     settings: CacheSettings
     plan: Plan
     ctx: int
+    ranks: int
     draft: str
     drafters: list[Drafter]
     why_no_drafts: str | None
@@ -61,26 +61,35 @@ def load(
     files: ModelFiles, options: ModelOptions, changes: Changes | None = None, reason: str = ""
 ) -> LoadedModel:
     changes, name = changes or Changes(), files.name
-    files = reading.loadable(files, options)
+    source, hosts = str(files.path), _hosts(options, changes)
+    nodes = len(hosts.hosts) if hosts else 1
+    files = reading.loadable(files, options, nodes)
     files.check()
     files.config.update(changes.model_config)
     model = reading.read_model(files, options)
     if changes.adapter_path:
         reading.fuse_adapter(model, changes.adapter_path)
-    blueprint = Blueprint(files, model, options, may_download=True)
+    blueprint = Blueprint(files, model, options, may_download=True, nodes=nodes)
     settings = cache_settings(blueprint.anatomy, options)
+    cluster = ClusterRunner(hosts, source, files, options) if hosts else None
+    blueprint.budget = cluster.budget if cluster else blueprint.budget
     blueprint.plan(settings).checked_ctx(options.ctx)
 
     tokenizer = reading.read_tokenizer(files, options.trust_remote_code, changes.tokenizer_config)
     drafters = _make_drafters(blueprint, options, tokenizer)
     why_no_drafts = rollback.why_no_rollback(model, blueprint.anatomy.stock)
-    runner = _make_runner(model, blueprint, options)
+    if cluster and blueprint.split:
+        cluster.load(blueprint.split, blueprint.bits)
+    runner = cluster or _make_runner(model, blueprint, options)
     runner.kernels(settings)  # a named kernel set that fails should do so before the slow parts
     if blueprint.anatomy.paged:
         sample = tokenizer.encode(calibration.sample_text())
-        runner.profiles = calibration.remembered(
-            files.fingerprint, lambda: calibration.measure(runner, model, sample)
-        )
+        if cluster:
+            cluster.calibrate(sample)
+        else:
+            runner.profiles = calibration.remembered(
+                files.fingerprint, lambda: calibration.measure(runner, model, sample)
+            )
         check = PrecisionCheck(files, options, runner, sample)
         settings = check.obey(settings) if options.explicit_types else check.choose(settings)
 
@@ -100,6 +109,7 @@ def load(
         settings=settings,
         plan=plan,
         ctx=ctx,
+        ranks=nodes,
         draft=drafts.name,
         drafters=drafters,
         why_no_drafts=why_no_drafts,
@@ -111,6 +121,18 @@ def as_drafter(name: str, small: LoadedModel, tokenizer: Any, vocabulary: int) -
     check_same_tokenizer(name, tokenizer, small.tokenizer)
     settings = DRAFT_CACHE if small.anatomy.paged else EXACT
     return SmallModel(small.runner, settings, min(vocabulary, small.anatomy.vocabulary))
+
+
+def _hosts(options: ModelOptions, changes: Changes) -> hostfile.Hostfile | None:
+    if not options.hostfile:
+        return None
+    if changes.model_config or changes.adapter_path:
+        raise OptionError("With a hostfile, a model takes no adapter and no changes to its config.")
+    if options.disk_cache not in (0, ModelOptions.disk_cache):
+        raise OptionError(
+            "With --hostfile, prompts are cached in memory only. Leave out --disk-cache."
+        )
+    return hostfile.read(options.hostfile)
 
 
 def _make_drafters(blueprint: Blueprint, options: ModelOptions, tokenizer: Any) -> list[Drafter]:
@@ -131,23 +153,13 @@ def _make_runner(model: nn.Module, blueprint: Blueprint, options: ModelOptions) 
             "Using the reference ops, which are slow. No CPU kernels: %s.", blueprint.obstacle
         )
     if options.wire:
-        _wire(blueprint.weights)
+        wire(blueprint.weights)
     reading.materialise(model, blueprint.bits)
     if head := blueprint.drafts.head:
         reading.materialise(head.module, blueprint.bits)
     return MlxRunner(
         model, blueprint.anatomy, MlxKernelChoice(blueprint.attention, options.kernels), head
     )
-
-
-def _wire(weights: int) -> None:
-    """Keeps macOS from paging out the weights between tokens.
-
-    Only as much as the weights: wiring memory that a cache churns through has panicked Macs.
-    """
-    if working_set := metal_working_set():
-        room = max(psutil.virtual_memory().total - _UNWIRED_BYTES, 0)
-        mx.set_wired_limit(min(weights, working_set, room))
 
 
 def _remark_on_context(ctx: int, files: ModelFiles, plan: Plan, options: ModelOptions) -> None:

@@ -17,10 +17,20 @@ from .drafters.heads import Head
 from .footprint import weight_bytes
 from .prompt_cache import cached_length
 from .rollback import Tape
-from .runner import EXACT, Cache, CacheSettings, Feed, KeyProfile, Observation, Profiles, Rounding
+from .runner import (
+    EXACT,
+    Cache,
+    CacheSettings,
+    Feed,
+    KeyProfile,
+    Observation,
+    Profiles,
+    Rounding,
+    Runner,
+)
 
 
-class MlxRunner:
+class MlxRunner(Runner):
     chunk = MLX_CHUNK
     lookahead = 1
 
@@ -87,9 +97,6 @@ class MlxRunner:
     def launch(self, arrays: Iterable[mx.array]) -> None:
         mx.async_eval(list(arrays))
 
-    def skipped_share(self) -> None:
-        """Counting on the GPU would cost a launch, or a wait."""
-
     def _forward_together(self, feeds: list[Feed]) -> list[mx.array]:
         tokens = mx.stack([mx.array(feed.tokens).astype(mx.int32) for feed in feeds])
         caches, (_, length) = [feed.cache[: self._layers] for feed in feeds], tokens.shape
@@ -108,7 +115,9 @@ class MlxRunner:
     def observe(self, tokens: list[int]) -> Iterable[Observation]:
         observer = _Observer()
         specs = self._layer_specs(EXACT, {})
-        self.model(mx.array([tokens]), cache=self._cache_with(specs, observer)[: self._layers])
+        cache = self._cache_with(specs, observer)[: self._layers]
+        logits = self.model(mx.array([tokens]), cache=cache)
+        mx.eval(logits, [seen[1:] for seen in observer.seen])  # at once, or ranks would part ways
         layer_of = {spec: index for index, spec in specs.items()}
         for spec, queries, keys in observer.seen:
             yield Observation(layer_of[spec], np.array(queries), np.array(keys))

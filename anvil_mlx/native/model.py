@@ -63,8 +63,7 @@ class Model:
 
     def cut_back(self, cache: Cache, length: int) -> None:
         if (extra := prompt_cache.cached_length(cache) - length) > 0:
-            for layer in cache:
-                layer.trim(extra)
+            prompt_cache.trim(cache, extra)
 
     def log_probabilities(self, logits: Array) -> mx.array:
         return log_probabilities(logits)

@@ -63,8 +63,7 @@ class Prefix:
         if length in self.snapshots:
             prompt_cache.restore(cache, self.snapshots[length])
         elif length < len(self.tokens):
-            for layer in cache:
-                layer.trim(len(self.tokens) - length)
+            prompt_cache.trim(cache, len(self.tokens) - length)
         earlier = {at: saved for at, saved in self.snapshots.items() if at <= length}
         return Prefix(self.tokens[:length], cache, earlier)
 

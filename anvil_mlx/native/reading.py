@@ -23,16 +23,16 @@ from ..store.gguf_model import GgufModel
 from .footprint import quantization
 from .kernel_choice import intended_kernels
 
-_BAD_CONFIG = ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError
+BAD_CONFIG = ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError
 
 
-def loadable(files: ModelFiles, options: ModelOptions) -> ModelFiles:
+def loadable(files: ModelFiles, options: ModelOptions, nodes: int = 1) -> ModelFiles:
     """A GGUF's repacked copy. It is made only for a model that the budget can hold."""
     if not isinstance(files, GgufModel):
         return files
     if obstacle := repack.why_not_native(files):
         raise AnvilError(f"The native engine cannot run {files.name}: {obstacle}.")
-    sizes = Sizes(repack.repacked_bytes(files) // (4 if options.weights else 1), 0, 0, 0)
+    sizes = Sizes(repack.repacked_bytes(files) // (4 if options.weights else 1) // nodes, 0, 0, 0)
     Plan(lambda _: sizes, memory_budget(options.memory), 1).checked_ctx(options.ctx)
     return repack.repacked(files)
 
@@ -45,7 +45,7 @@ def read_model(files: ModelFiles, options: ModelOptions) -> nn.Module:
             "If you trust it, pass --trust-remote-code."
         )
     model = _build(files, files.path, strict=True, trust_remote_code=options.trust_remote_code)
-    if "repacked_type" in config and intended_kernels(model, options.kernels)[0] != "cpu":
+    if "repacked_type" in config and intended_kernels(model, options)[0] != "cpu":
         unify_floats(model, config)
     return model
 
@@ -108,7 +108,7 @@ def read_tokenizer(files: ModelFiles, trust_remote_code: bool, extra: dict[str, 
     try:
         return load_tokenizer(files.path, extra, eos_token_ids=files.end_tokens)
     except Exception as error:  # tokenizers raises plain Exceptions
-        raise AnvilError(f"Cannot load the tokenizer of {files.path}: {_gist(error)}") from error
+        raise AnvilError(f"Cannot load the tokenizer of {files.path}: {gist(error)}") from error
 
 
 def bits_to_quantize(model: nn.Module, weights: str | None) -> int | None:
@@ -124,9 +124,13 @@ def bits_to_quantize(model: nn.Module, weights: str | None) -> int | None:
     return None if stored else bits
 
 
+def quantize(model: nn.Module, bits: int) -> None:
+    nn.quantize(model, class_predicate=lambda _, module: quantization(module, bits) or False)
+
+
 def materialise(model: nn.Module, bits: int | None) -> None:
     if bits:
-        nn.quantize(model, class_predicate=lambda _, module: quantization(module, bits) or False)
+        quantize(model, bits)
     for module in model.modules():  # one at a time, or all the floats would load first
         if type(module) is SwitchLinear and mx.default_device() == mx.cpu:
             module.__class__ = _Float32Experts
@@ -149,8 +153,8 @@ def _build(files: ModelFiles, folder: Path, **options: bool) -> nn.Module:
         config |= {"rope_theta": rope["rope_theta"], "rope_scaling": rope if scaled else None}
     try:
         return load_model(folder, lazy=True, model_config=config, **options)[0]
-    except _BAD_CONFIG as error:
-        raise AnvilError(f"Cannot load {files.path}: {_gist(error)}") from error
+    except BAD_CONFIG as error:
+        raise AnvilError(f"Cannot load {files.path}: {gist(error)}") from error
 
 
 def _refuse_guesses(files: ModelFiles, model: nn.Module) -> None:
@@ -165,5 +169,5 @@ def _refuse_guesses(files: ModelFiles, model: nn.Module) -> None:
                     raise AnvilError(f"The config of {files.path} has no {field.name}.")
 
 
-def _gist(error: Exception) -> str:
+def gist(error: Exception) -> str:
     return " ".join(str(error).split())[:300]

@@ -5,6 +5,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache
 
+from ..cache.mlx_layer import NO_KEYS
 from .runner import Cache
 
 
@@ -16,6 +17,7 @@ class _AttentionRows:
     def __init__(self, layers: tuple[Any, ...], offsets: mx.array) -> None:
         self._layers = layers
         self.offset = offsets
+        self.keys = NO_KEYS
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Rows, Rows]:
         pairs = [

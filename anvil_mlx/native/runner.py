@@ -1,8 +1,9 @@
 """A runner is a model on a device. The scheduler is the same above any of them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,35 +75,49 @@ class Observation(NamedTuple):
     keys: NDArray[np.float32]  # (KV heads, tokens, dim)
 
 
-class Runner(Protocol):
+class Runner(ABC):
     device: str  # in words
     chunk: int  # the most tokens in one forward pass
     lookahead: int  # steps to queue before a token is read; 0 where nothing runs asynchronously
     weights_bytes: int
     profiles: Profiles  # set by calibration, before the first compressed cache is made
 
+    @property
+    def healthy(self) -> bool:
+        return True
+
+    def close(self) -> None:  # noqa: B027
+        """Ends any processes of its own."""
+
+    @abstractmethod
     def kernels(self, settings: CacheSettings) -> str:
         """The name of the kernels that a cache with these settings runs on."""
 
+    @abstractmethod
     def new_cache(self, settings: CacheSettings) -> Cache: ...
 
     def rounding_cache(self, rounding: Rounding) -> Cache:
         """An exact cache of rounded rows, which imitates another runner's quantized one."""
+        raise NotImplementedError("Only a runner that holds the whole model can do this.")
 
+    @abstractmethod
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
         """For each feed, float32 logits (outputs, vocabulary). They may be lazy."""
 
+    @abstractmethod
     def settle(self, feed: Feed, kept: int) -> None:
         """After `forward`: only the first `kept` of the feed's tokens are to stay in its cache."""
 
     def skipped_share(self) -> float | None:
         """Of the value pages met so far, how many Sparse V left unread. None if not counted."""
+        return None
 
-    def launch(self, arrays: Iterable[Array]) -> None:
+    def launch(self, arrays: Iterable[Array]) -> None:  # noqa: B027
         """Start computing lazy arrays, without waiting for them."""
 
     def observe(self, tokens: list[int]) -> Iterable[Observation]:
         """Run one chunk from position 0, on an exact cache."""
+        raise NotImplementedError("Only a runner that holds its own layers can do this.")
 
 
 def all_logits(runner: Runner, tokens: list[int], cache: Cache, step: int) -> Iterable[Array]:

@@ -140,6 +140,7 @@ class Sequence:
         prefilled = min(self.fed, len(self.request.tokens)) - self._cached
         prefill_time = (self._first_token or time.perf_counter()) - self._started
         decode_time = self._last_token - self._first_token
+        by_rank = prompt_cache.bytes_by_rank(self.prefix.cache)
         return Done(
             finish_reason=self.finish_reason or "cancelled",
             prompt_tokens=len(self.request.tokens),
@@ -147,7 +148,8 @@ class Sequence:
             generated_tokens=self.generated,
             prefill_tps=prefilled / prefill_time,
             decode_tps=(self.generated - 1) / decode_time if decode_time else 0.0,
-            cache_bytes=prompt_cache.cache_bytes(self.prefix.cache),
+            cache_bytes=sum(by_rank),
+            cache_bytes_by_rank=by_rank,
             cache_bytes_f16=prompt_cache.cache_bytes_f16(self.prefix.cache),
             drafted=self.drafted,
             accepted=self.accepted,

@@ -4,7 +4,7 @@ import logging
 
 from pydantic import ValidationError
 
-from ..errors import AnvilError, ContextOverflowError
+from ..errors import AnvilError, ContextOverflowError, first_problem
 from ..plan import MemoryBudgetError
 
 log = logging.getLogger(__name__)
@@ -32,9 +32,6 @@ def as_http_error(error: BaseException) -> HttpError:
         case AnvilError():
             return HttpError(400, str(error))
         case ValidationError():
-            first = max(error.errors(), key=lambda problem: len(problem["loc"]))
-            return HttpError(
-                400, f"{'.'.join(map(str, first['loc'])) or 'The body'}: {first['msg']}"
-            )
+            return HttpError(400, first_problem(error))
     log.error("A request failed inside the engine: %s: %s", type(error).__name__, error)
     return HttpError(500, f"The engine failed: {type(error).__name__}: {error}")

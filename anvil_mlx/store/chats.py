@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import AnvilError
 from ..home import home, write_atomically
-from .files import read_json_object
+from .files import read_each, read_json_object
 
 FORMAT_VERSION = 1
 
@@ -67,13 +67,7 @@ def find(text: str) -> Chat:
 
 
 def scan() -> tuple[list[Chat], list[AnvilError]]:
-    chats, damaged = [], []
-    for chat_id in ids():
-        try:
-            chats.append(_read(chat_id))
-        except AnvilError as error:
-            damaged.append(error)
-    return chats, damaged
+    return read_each(_read, ids())
 
 
 def remove(text: str) -> None:

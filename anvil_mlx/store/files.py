@@ -3,12 +3,16 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import AnvilError, OptionError
 from ..options import Sampling, parse_options
+
+Key = TypeVar("Key")
+Item = TypeVar("Item")
 
 _SAMPLING_KEYS = {
     "temperature": "temp",
@@ -31,14 +35,30 @@ SIZE_FIELDS = {
 }
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Any:
     try:
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise AnvilError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(content, dict):
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json(path), dict):
         raise AnvilError(f"{path} does not hold a JSON object.")
     return content
+
+
+def read_each(
+    read: Callable[[Key], Item], keys: Iterable[Key]
+) -> tuple[list[Item], list[AnvilError]]:
+    """(what could be read, the errors of the rest): one damaged file hides no other."""
+    items, damaged = [], []
+    for key in keys:
+        try:
+            items.append(read(key))
+        except AnvilError as error:
+            damaged.append(error)
+    return items, damaged
 
 
 def _digest(content: Any) -> str:

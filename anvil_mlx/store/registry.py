@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import AnvilError
 from ..home import home, write_atomically
 from ..options import ALL_GROUPS, overlay, parse_options
-from .files import read_json_object
+from .files import read_each, read_json_object
 
 FORMAT_VERSION = 1
 # `anvil NAME` would run the command and not the model.
@@ -82,14 +82,8 @@ def get(name: str) -> Entry:
         ) from None
 
 
-def scan() -> tuple[list[Entry], list[DamagedEntryError]]:
-    entries, damaged = [], []
-    for name in names():
-        try:
-            entries.append(get(name))
-        except DamagedEntryError as error:
-            damaged.append(error)
-    return entries, damaged
+def scan() -> tuple[list[Entry], list[AnvilError]]:
+    return read_each(get, names())
 
 
 def claim(name: str, repo: str | None, path: str | None = None) -> Entry | None:

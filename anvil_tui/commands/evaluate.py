@@ -9,6 +9,7 @@ import typer
 from anvil_mlx import routing
 from anvil_mlx.cache_types import PRESETS
 from anvil_mlx.chat.attachments import read_file
+from anvil_mlx.errors import OptionError
 from anvil_mlx.options import ModelOptions, build, overlay
 from anvil_mlx.store import catalog, open_files
 
@@ -56,6 +57,8 @@ def evaluate(
         "type_v": None,
         "qjl": False,
     }
+    if exact.get("hostfile"):
+        raise OptionError("`anvil eval` runs on one machine. Leave out --hostfile.")
     with loading(entry):
         loaded = loader.load(files, build(ModelOptions, exact | {"ctx": length, "draft": "off"}))
     if given := build(ModelOptions, flags).explicit_types:

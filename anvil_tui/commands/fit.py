@@ -26,6 +26,9 @@ _VERDICTS = {
 @takes_flags(ModelOptions)
 def fit(
     model: Annotated[str | None, model_argument("Default: rank the registered models.")] = None,
+    nodes: Annotated[
+        int | None, typer.Option(metavar="N", help="Plan for a split over this many machines.")
+    ] = None,
     as_json: AsJson = False,
     *,
     flags: Flags,
@@ -33,6 +36,7 @@ def fit(
     """Show what a model needs in memory. No weights are read or downloaded."""
     from anvil_mlx.fitting import fit
 
+    flags = flags | {"nodes": nodes}
     if model is None:
         _rank(flags, as_json)
     elif as_json:

@@ -6,6 +6,7 @@ import numpy as np
 
 from anvil_mlx.native import loader
 from anvil_mlx.native.engine import ThreadedEngine
+from anvil_mlx.native.runner import Runner
 from anvil_mlx.options import ModelOptions
 from anvil_mlx.store.folder import ModelFolder
 
@@ -27,7 +28,7 @@ class _Tape:
         del self.tokens[len(self.tokens) - count :]
 
 
-class ScriptedRunner:
+class ScriptedRunner(Runner):
     """`script(tokens so far)` gives the next token, or logits. It may sleep or raise."""
 
     device = "scripted"
@@ -49,9 +50,6 @@ class ScriptedRunner:
 
     def settle(self, feed, kept):
         feed.cache[0].trim(len(feed.tokens) - kept)
-
-    def skipped_share(self):
-        return None
 
     def launch(self, arrays):
         list(arrays)

@@ -38,8 +38,7 @@ class SmallModel:
         if saved:
             prompt_cache.restore(prefix.cache, saved)
         elif rewinds:
-            for layer in prefix.cache:
-                layer.trim(depth - 1)
+            prompt_cache.trim(prefix.cache, depth - 1)
         return guesses
 
     def release(self, sequence: Sequence) -> None:

@@ -1,0 +1,151 @@
+"""`python -m ...rank BACKEND SOCKET`: one rank, which does as it is told on its part of a model."""
+
+import json
+import os
+import sys
+import threading
+import time
+from dataclasses import replace
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from ...budget import memory_budget, wire
+from ...errors import AnvilError
+from ...options import ModelOptions
+from ...store import open_files
+from .. import calibration, prompt_cache, reading
+from ..anatomy import examine
+from ..footprint import weight_bytes
+from ..kernel_choice import MlxKernelChoice
+from ..mlx_runner import MlxRunner
+from ..runner import CacheSettings, Feed
+from . import sharding
+from .ranks import NEWS
+from .runner import copy_identity
+
+_IDLE_SECONDS = 0.02  # a rank that waits in a collective spins, so idle ones meet only this often
+
+
+class Rank:
+    """Caches and snapshots go by the numbers that the caller gave them."""
+
+    def __init__(self, group: Any) -> None:
+        self.logits: list[NDArray] = []
+        self._group = group
+        self._held: dict[int, Any] = {}
+        self._feeds: dict[int, Feed] = {}
+
+    def open(self, path: str, options: dict[str, Any]) -> list[Any]:
+        self._options = ModelOptions(**options)
+        if not Path(path).exists():
+            raise AnvilError(f"It has no {path}. Put the model there on every machine.")
+        self._files = reading.loadable(open_files(path), self._options, self._group.size())
+        self._files.check()
+        return [copy_identity(self._files), *memory_budget(self._options.memory)]
+
+    def load(self, method: str, bits: int | None, batches: bool) -> None:
+        self._model = model = reading.read_model(self._files, self._options)
+        sharding.cut(model, method, self._group, bits)
+        anatomy = replace(examine(model), batches=batches)
+        if self._options.wire:
+            wire(weight_bytes(model))
+        reading.materialise(model, None)
+        kernels = MlxKernelChoice(anatomy.paged.values(), self._options.kernels)
+        self._runner = MlxRunner(model, anatomy, kernels)
+
+    def calibrate(self, tokens: list[int]) -> None:
+        self._runner.profiles = calibration.measure(self._runner, self._model, tokens)
+
+    def kernels(self, settings: list[Any]) -> str:
+        return self._runner.kernels(CacheSettings(*settings))
+
+    def new_cache(self, number: int, settings: list[Any]) -> bool:
+        self._held[number] = self._runner.new_cache(CacheSettings(*settings))
+        return prompt_cache.always_rewinds(self._held[number])
+
+    def forward(self, feeds: list[tuple[list[int], int, int]]) -> list[list[int]]:
+        """For each feed, its cache's bytes, and what they would be uncompressed."""
+        self._feeds = {n: Feed(tokens, self._held[n], outputs) for tokens, n, outputs in feeds}
+        own = list(self._feeds.values())
+        pairs = zip(own, self._runner.forward(own), strict=True)
+        # Every rank must evaluate the same collectives, in the same order.
+        mx.eval(logits := [rows for feed, rows in pairs if feed.outputs])
+        self.logits = list(map(np.asarray, logits)) if self._group.rank() == 0 else []
+        return [
+            [prompt_cache.cache_bytes(f.cache), prompt_cache.cache_bytes_f16(f.cache)] for f in own
+        ]
+
+    def settle(self, number: int, kept: int) -> None:
+        self._runner.settle(self._feeds.pop(number), kept)
+
+    def reserve(self, number: int, tokens: int) -> None:
+        prompt_cache.reserve(self._held[number], tokens)
+
+    def trim(self, number: int, count: int) -> None:
+        prompt_cache.trim(self._held[number], count)
+
+    def resume_point(self, number: int, length: int) -> int:
+        return prompt_cache.resume_point(self._held[number], length)
+
+    def is_trimmable(self, number: int) -> bool:
+        return all(layer.is_trimmable() for layer in self._held[number])
+
+    def branch(self, number: int, new: int, length: int) -> None:
+        self._held[new] = prompt_cache.branch(self._held[number], length)
+
+    def snapshot(self, number: int, new: int) -> int:
+        self._held[new] = prompt_cache.snapshot(self._held[number])
+        return prompt_cache.tree_bytes(self._held[new])
+
+    def restore(self, number: int, snapshot: int) -> None:
+        prompt_cache.restore(self._held[number], self._held[snapshot])
+
+    def forget(self, number: int) -> None:
+        self._held.pop(number, None)
+
+
+def _exchange(own: Any) -> list[Any]:
+    """Every rank's value. As JSON, and not as a pickle: MLX's connections have no key."""
+    text = np.frombuffer(json.dumps(own).encode(), np.uint8)
+    sizes = mx.distributed.all_gather(mx.array([len(text)]), stream=mx.cpu).tolist()
+    padded = mx.array(np.pad(text, (0, max(sizes) - len(text))))[None]
+    texts = np.array(mx.distributed.all_gather(padded, stream=mx.cpu))
+    return [json.loads(row[:size].tobytes()) for row, size in zip(texts, sizes, strict=True)]
+
+
+def _serve(rank: Rank, caller: Connection | None) -> None:
+    while True:
+        calls = _exchange(caller.recv() if caller and caller.poll(_IDLE_SECONDS) else [])[0]
+        if not calls:
+            time.sleep(0 if caller else _IDLE_SECONDS)
+            continue
+        rank.logits = []
+        results = _exchange([getattr(rank, name)(*arguments) for name, *arguments in calls][-1])
+        if caller:
+            caller.send((results, rank.logits))
+
+
+def _report(error: str | None = None) -> None:
+    os.write(1, f"{NEWS}{json.dumps([int(os.environ['MLX_RANK']), error])}\n".encode())
+
+
+def _show_life() -> None:
+    while True:
+        _report()
+        time.sleep(1)
+
+
+if __name__ == "__main__":
+    backend, address = sys.argv[1:]
+    threading.Thread(target=_show_life, daemon=True).start()
+    try:
+        group = mx.distributed.init(strict=True, backend=backend)
+        _serve(Rank(group), Client(address) if group.rank() == 0 else None)
+    except Exception as error:
+        _report(reading.gist(error) or type(error).__name__)
+    os._exit(1)  # MLX would wait for a collective that no one will finish
