@@ -56,7 +56,7 @@ class Buffers:
 
 def exact_shift(tail_page: int) -> int:
     """A token past the head lies in row `position - shift` of the exact buffers."""
-    return max(tail_page * PAGE - HEAD, 0)
+    return tail_page * PAGE - HEAD if tail_page else 0
 
 
 class Window(NamedTuple):

@@ -17,7 +17,7 @@ class UnsupportedAttentionError(AnvilError):
     """The model wants something of its keys and values that packed pages cannot give."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class PackedKV:
     """Stands in for keys and values on their way to `native.seam.attend`.
 
@@ -45,15 +45,16 @@ class MlxLayerCache(PagedCache):
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[PackedKV, PackedKV]:
         """Add keys and values (1, heads, tokens, dim)."""
-        if len(keys) != 1:
-            raise AnvilError(f"A cache holds one sequence, not a batch of {len(keys)}.")
-        window = self.open(keys.shape[2])
+        batch, _, length, _ = keys.shape
+        if batch != 1:
+            raise AnvilError(f"A cache holds one sequence, not a batch of {batch}.")
+        window = self.open(length)
         buffers, spec = window.buffers, self.spec
         if keys.dtype != buffers.exact_keys.dtype:
             keys, values = to_float16(keys), to_float16(values)
         row = window.start - exact_shift(window.tail_page)
-        buffers.exact_keys[:, row : row + window.length] = keys
-        buffers.exact_values[:, row : row + window.length] = values
+        buffers.exact_keys[:, row : row + length] = keys
+        buffers.exact_values[:, row : row + length] = values
         if due := window.due:
             keys, values = self.page_rows(due)
             at, encode = slice(due.start, due.stop), self._kernels.encode

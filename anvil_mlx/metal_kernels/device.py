@@ -8,7 +8,7 @@ import mlx.core as mx
 from ..kernels import MAX_STEP, Window
 from ..turboquant.layout import PageLayout
 from ..turboquant.shaping import Shaping
-from .flash import Flash
+from .flash import Flash, Launcher
 from .sources import Kernel
 
 SCORE_BYTES = 512 * 2**20  # a prefill's scratch, beside one layer's decoded keys and values
@@ -26,14 +26,9 @@ class MetalGpu:
     def __init__(self) -> None:
         self._compiled: dict[Kernel, Any] = {}
 
-    def launch(
-        self,
-        kernel: Kernel,
-        inputs: list[mx.array],
-        groups: tuple[int, int, int],
-        shape: tuple[int, ...],
-        dtype: str,
-    ) -> mx.array:
+    def launcher(
+        self, kernel: Kernel, groups: tuple[int, int, int], shape: tuple[int, ...], dtype: str
+    ) -> Launcher:
         if kernel not in self._compiled:
             self._compiled[kernel] = mx.fast.metal_kernel(
                 name=kernel.name,
@@ -42,18 +37,20 @@ class MetalGpu:
                 source=kernel.body,
                 header=kernel.header,
             )
-        output_type = getattr(mx, dtype)
-        return self._compiled[kernel](
+        compiled, shapes, types = self._compiled[kernel], [shape], [getattr(mx, dtype)]
+        template, threads = [("T", *types)], (kernel.threads, 1, 1)
+        grid = groups[0] * kernel.threads, groups[1], groups[2]  # MLX counts threads
+        return lambda inputs: compiled(
             inputs=inputs,
-            template=[("T", output_type)],
-            grid=(groups[0] * kernel.threads, groups[1], groups[2]),  # MLX counts threads
-            threadgroup=(kernel.threads, 1, 1),
-            output_shapes=[shape],
-            output_dtypes=[output_type],
+            template=template,
+            grid=grid,
+            threadgroup=threads,
+            output_shapes=shapes,
+            output_dtypes=types,
         )[0]
 
     @staticmethod
-    @lru_cache(maxsize=64)  # every layer of a step asks for the same ones
+    @lru_cache(maxsize=64)  # most are the same from step to step
     def constants(values: tuple[float, ...], dtype: str) -> mx.array:
         return mx.array(values, getattr(mx, dtype))
 
@@ -73,7 +70,7 @@ class MetalKernels:
         self, window: Window, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
         end, step = window.start + window.length, window.length <= MAX_STEP
-        if window.pages_for(end - 1 if step else window.start) == 0:
+        if not (window.tail_page or window.pages_for(end - 1 if step else window.start)):
             exact = window.buffers.exact_keys, window.buffers.exact_values
             keys, values = (rows[None, :, :end].astype(queries.dtype) for rows in exact)
         elif step:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,6 +31,9 @@ class KeyProfile(NamedTuple):
 Profiles: TypeAlias = dict[int, KeyProfile]  # for each paged layer
 
 
+_one_of_each = cache(PageFormat)  # so that layers' formats compare by identity, which is quick
+
+
 @dataclass(frozen=True)
 class CacheSettings:
     type_k: str
@@ -46,7 +50,7 @@ class CacheSettings:
         return f"{self.type_k}{'+qjl' * self.qjl}/{self.type_v}"
 
     def page_format(self, dim: int) -> PageFormat:
-        return PageFormat(self.type_k, self.type_v, dim, self.qjl)
+        return _one_of_each(self.type_k, self.type_v, dim, self.qjl)
 
     def layer_spec(self, profile: KeyProfile, xp: Any) -> LayerSpec:
         """`xp` is the array library of the cache."""

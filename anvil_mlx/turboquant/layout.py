@@ -33,7 +33,7 @@ UNIFORM_PEAK = 127 * UNIFORM_STEP
 
 def pages_seen_from(position: int) -> int:
     """How many pages the query at `position` reads packed. It reads the rest exact."""
-    return max(position - (TAIL - 1), 0) // PAGE
+    return (position - (TAIL - 1)) // PAGE if position >= TAIL else 0
 
 
 def supports_head_size(dim: int) -> bool:

@@ -1,6 +1,6 @@
 """`metal_kernels.flash.Gpu` on CuPy. Arrays are PyTorch tensors, which have bfloat16."""
 
-from functools import cache
+from functools import cache, partial
 
 import cupy
 import numpy as np
@@ -22,7 +22,10 @@ class CudaGpu:
         self.busy_groups = groups_per_multiprocessor * multiprocessors
         self._poison = poison
 
-    def launch(self, kernel, inputs, groups, shape, dtype):
+    def launcher(self, kernel, groups, shape, dtype):
+        return partial(self._launch, kernel, groups, shape, dtype)
+
+    def _launch(self, kernel, groups, shape, dtype, inputs):
         inputs = [tensor.contiguous() for tensor in inputs]
         out = torch.empty(tuple(shape), dtype=getattr(torch, dtype), device="cuda")
         if self._poison:
