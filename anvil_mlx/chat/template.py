@@ -9,6 +9,7 @@ from ..engine import Engine
 from ..errors import AnvilError, ContextOverflowError
 from .messages import Message, teach_tools, tidy
 from .parser import reasoning_marks
+from .tokenizing import GrowingText
 from .tool_formats import HERMES, Tool, own_tool_format
 
 _SAMPLE_CHARACTERS = 2**20
@@ -43,6 +44,7 @@ class ChatTemplate:
 
         closed, opened = self.render(_PROBE, add_generation_prompt=False), self.render(_PROBE)
         self._turn_start = engine.tokenize(opened.removeprefix(closed))[:1]
+        self._growing = GrowingText(engine.tokenize, set(self._control.findall(opened)))
         try:
             self._has_system_role = "Be brief" in self.render(
                 [{"role": "system", "content": "Be brief"}, *_PROBE]
@@ -68,11 +70,11 @@ class ChatTemplate:
         refuse_if_far_too_long(self.engine, text)
         tokens: list[int] = []
         for index, piece in enumerate(self._marked.split(text)):
-            literal = index % 2 == 1
-            tokens += self.engine.tokenize(
-                self._controls[int(piece)] if literal else piece, not literal
-            )
-        turns = [at for at, token in enumerate(tokens) if at > 1 and [token] == self._turn_start]
+            if index % 2:
+                tokens += self.engine.tokenize(self._controls[int(piece)], control=False)
+            else:
+                tokens += self._growing.tokenize(piece)
+        turns = [at for at, token in enumerate(tokens) if token in self._turn_start and at > 1]
         in_reasoning = bool(self.marks and text.rstrip().endswith(self.marks.start))
         return Prompt(tokens, sorted({*turns[:1], *turns[-2:]}), in_reasoning)
 

@@ -1,0 +1,36 @@
+"""A conversation tokenized turn by turn, against the whole of it tokenized at once."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Tokenizer
+
+from anvil_mlx.chat import tokenizing
+
+CONTROLS = ["<|im_start|>", "<|im_end|>", "<greedy>"]
+PIECES = st.sampled_from([*CONTROLS, " ", "\n", "\n\n", "user", " the", "ré", "<|im_", "1"])
+
+
+@pytest.fixture(scope="module")
+def encode(smollm):
+    tokenizer = Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    tokenizer.add_special_tokens([AddedToken("<greedy>", lstrip=True)])
+    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.lists(PIECES, max_size=12)), max_size=8))
+def test_edits_and_additions_give_the_same_tokens(encode, changes):
+    growing, text = tokenizing.GrowingText(encode, CONTROLS), "long " * 830
+    for dropped, added in changes:
+        text = text[: len(text) - dropped] + "".join(added)
+        assert growing.tokenize(text) == encode(text)
+
+
+def test_earlier_turns_are_not_tokenized_again(encode):
+    seen = []
+    growing = tokenizing.GrowingText(lambda text: seen.append(text) or encode(text), CONTROLS)
+    first = f"<|im_start|>user\n{'word ' * 2000}<|im_end|>\n<|im_start|>assistant\n"
+    growing.tokenize(first)
+    seen.clear()
+    growing.tokenize(f"{first}Yes.<|im_end|>\n<|im_start|>user\nWhy?<|im_end|>\n")
+    assert sum(map(len, seen)) < 100
