@@ -27,31 +27,34 @@ class Sampler:
         self._options = sampling
         self._random = np.random.default_rng(sampling.seed)
         self._recent: Array = list(prompt[-REPETITION_WINDOW:])
-        self._counts: Array | None = None
+        self._penalties: Array | None = None  # for the tokens that the answer already has
         self._bias = bias
 
     def __call__(self, logits: Array) -> Array:
         """A token (1,) from float32 logits (vocabulary,). It is taken to be the next one."""
         options, xp = self._options, namespace(logits)
-        counting = options.presence_penalty or options.frequency_penalty
         if self._bias:
             logits = xp.array(logits)
             logits[xp.array(list(self._bias))] += xp.array(list(self._bias.values()), xp.float32)
         if options.repetition_penalty != 1:
             logits = self._penalise_recent(logits)
-        if counting and self._counts is not None:
-            penalty = options.presence_penalty + options.frequency_penalty * self._counts
-            logits = logits - xp.where(self._counts > 0, penalty, 0)
+        if self._penalties is not None:
+            logits = logits - self._penalties
 
         token = logits.argmax(keepdims=True) if options.temp < _COLDEST else self._draw(logits)
 
         if options.repetition_penalty != 1:
             self._recent = xp.concatenate([self._recent, token])[-REPETITION_WINDOW:]
-        if counting:
-            if self._counts is None:
-                self._counts = xp.zeros_like(logits)
-            self._counts[token] += 1
+        if options.presence_penalty or options.frequency_penalty:
+            self._count(token, logits)
         return token
+
+    def _count(self, token: Array, logits: Array) -> None:
+        if self._penalties is None:
+            self._counts, self._penalties = (namespace(logits).zeros_like(logits) for _ in range(2))
+        self._counts[token] += 1
+        presence, frequency = self._options.presence_penalty, self._options.frequency_penalty
+        self._penalties[token] = presence + frequency * self._counts[token]
 
     def _penalise_recent(self, logits: Array) -> Array:
         xp, penalty = namespace(logits), self._options.repetition_penalty

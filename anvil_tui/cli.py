@@ -1,5 +1,6 @@
 """The `anvil` command."""
 
+import gc
 import logging
 import os
 import sys
@@ -62,6 +63,7 @@ def anvil(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # the default spends a fifth of a start on the imported modules
     arguments = sys.argv[1:]
     if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
         arguments.insert(0, "run")

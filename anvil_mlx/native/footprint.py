@@ -18,7 +18,7 @@ from .anatomy import Anatomy, FullAttention
 from .runner import CacheSettings
 
 # Python, MLX, transformers and a tokenizer, measured on Linux with SmolLM2.
-_RUNTIME_BYTES = 90 * 2**20
+_RUNTIME_BYTES = 105 * 2**20
 _NUMBA_BYTES = 95 * 2**20
 _BYTES_PER_VOCABULARY_ENTRY = 1000
 

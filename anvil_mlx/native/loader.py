@@ -3,7 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mlx.nn as nn
 
@@ -15,7 +15,6 @@ from ..store.files import ModelFiles
 from . import calibration, reading, rollback
 from .anatomy import Anatomy
 from .blueprint import DRAFT_CACHE, Blueprint, cache_settings, draft_options
-from .cluster import hostfile
 from .cluster.runner import ClusterRunner
 from .drafters.choice import check_same_tokenizer
 from .drafters.lookup import Lookup
@@ -25,6 +24,9 @@ from .mlx_runner import MlxRunner
 from .precision import PrecisionCheck
 from .runner import EXACT, CacheSettings, Runner
 from .speculation import Drafter
+
+if TYPE_CHECKING:
+    from .cluster.hostfile import Hostfile
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +125,7 @@ def as_drafter(name: str, small: LoadedModel, tokenizer: Any, vocabulary: int) -
     return SmallModel(small.runner, settings, min(vocabulary, small.anatomy.vocabulary))
 
 
-def _hosts(options: ModelOptions, changes: Changes) -> hostfile.Hostfile | None:
+def _hosts(options: ModelOptions, changes: Changes) -> "Hostfile | None":
     if not options.hostfile:
         return None
     if changes.model_config or changes.adapter_path:
@@ -132,6 +134,8 @@ def _hosts(options: ModelOptions, changes: Changes) -> hostfile.Hostfile | None:
         raise OptionError(
             "With --hostfile, prompts are cached in memory only. Leave out --disk-cache."
         )
+    from .cluster import hostfile  # pydantic is slow to import
+
     return hostfile.read(options.hostfile)
 
 

@@ -43,6 +43,8 @@ class Tenancy:
 
     def move_in(self, sequence: Sequence, active: list[Sequence]) -> Prefix:
         if sequence.request.cache is not None:
+            earlier = prompt_cache.cached_length(sequence.request.cache)
+            prompt_cache.reserve(sequence.request.cache, earlier + len(sequence.tokens))
             return Prefix.empty(sequence.request.cache)
         kept = self.prefixes.take(sequence.tokens, self._room - self._used(active))
         self.evict_for(active)

@@ -11,11 +11,16 @@ from anvil_mlx.options import ModelOptions
 from anvil_mlx.store.folder import ModelFolder
 
 
+class _Tokens(list):
+    def __deepcopy__(self, memo):
+        return _Tokens(self)
+
+
 class _Tape:
     """A cache that holds the tokens themselves."""
 
     def __init__(self):
-        self.tokens = []
+        self.tokens = _Tokens()
         self.nbytes = 0
 
     def size(self):
@@ -59,7 +64,7 @@ class ScriptedRunner(Runner):
         tape.extend(np.array(feed.tokens).tolist())
         logits = np.zeros((feed.outputs, self._vocabulary), np.float32)
         for row in range(feed.outputs):
-            said = self.script(tape[: len(tape) - feed.outputs + 1 + row])
+            said = self.script(tape if row == feed.outputs - 1 else tape[: row + 1 - feed.outputs])
             if isinstance(said, int):
                 logits[row, said] = 30
             else:

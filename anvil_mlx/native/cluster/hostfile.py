@@ -18,6 +18,11 @@ class Host(BaseModel, extra="forbid"):
     ips: list[ipaddress.IPv4Address | ipaddress.IPv6Address] = []
     rdma: list[str | list[str] | None] = []
 
+    @property
+    def is_this_machine(self) -> bool:
+        own = {a.address for addresses in psutil.net_if_addrs().values() for a in addresses}
+        return self.ssh.lower() == "localhost" or own >= set(map(str, self.ips or [self.ssh]))
+
 
 class Hostfile(BaseModel, extra="forbid"):
     hosts: Annotated[list[Host], Field(min_length=2, max_length=64)]
@@ -44,11 +49,6 @@ def read(path: str) -> Hostfile:
     for host in found.hosts:
         if not host.ips and (found.backend == "ring" or host is found.hosts[0]):
             raise OptionError(f'In {path}, {host.ssh} needs its address: "ips": ["..."].')
-        if host.ips and _is_local(host):
+        if host.is_this_machine:
             host.ssh = THIS_MACHINE
     return found
-
-
-def _is_local(host: Host) -> bool:
-    own = {a.address for addresses in psutil.net_if_addrs().values() for a in addresses}
-    return host.ssh.lower() == "localhost" or all(str(ip) in own for ip in host.ips)

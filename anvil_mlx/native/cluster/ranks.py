@@ -15,10 +15,12 @@ from collections import deque
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...errors import EngineError, OptionError
-from .hostfile import THIS_MACHINE, Hostfile
+
+if TYPE_CHECKING:
+    from .hostfile import Hostfile
 
 NEWS = "anvil-rank "  # starts a line that a rank prints: JSON [rank, its error or null]
 _START_PATIENCE = 90  # seconds of a rank's silence; ssh may take this long to give up
@@ -29,8 +31,8 @@ _PORTS = range(20000, 32000)  # the ring takes a run of them
 class Ranks:
     """A call is [method of `rank.Rank`, its arguments...], and every rank runs it."""
 
-    def __init__(self, hostfile: Hostfile) -> None:
-        if (first := hostfile.hosts[0]).ssh != THIS_MACHINE:
+    def __init__(self, hostfile: "Hostfile") -> None:
+        if not (first := hostfile.hosts[0]).is_this_machine:
             raise OptionError(
                 f"The hostfile's first host is {first.ssh}, at {first.ips[0]}. "
                 "Run Anvil there, or put this machine first."

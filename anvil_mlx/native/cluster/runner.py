@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, astuple, replace
 from importlib.metadata import version
 from itertools import count
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +17,11 @@ from ...kernels import MLX_CHUNK
 from ...options import ModelOptions
 from ...store.files import ModelFiles
 from ..runner import Cache, CacheSettings, Feed, Profiles, Runner
-from .hostfile import Hostfile
 from .ranks import Ranks
 from .sharding import Split
+
+if TYPE_CHECKING:
+    from .hostfile import Hostfile
 
 _numbers = count()
 
@@ -91,7 +93,7 @@ class ClusterRunner(Runner):
     lookahead = 0
 
     def __init__(
-        self, hostfile: Hostfile, source: str, files: ModelFiles, options: ModelOptions
+        self, hostfile: "Hostfile", source: str, files: ModelFiles, options: ModelOptions
     ) -> None:
         """Starts the ranks, which read no weights yet. `files` are `source`, made loadable."""
         self.profiles: Profiles = {}  # each rank has its own

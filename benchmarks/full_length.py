@@ -1,0 +1,87 @@
+"""A tiny random model with head size 256, through the real engine to 262,144 tokens."""
+
+import argparse
+import multiprocessing
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+import anvil_mlx
+from anvil_mlx.budget import peak_memory
+from anvil_mlx.kernels import exact_shift
+from anvil_mlx.turboquant import pages
+from anvil_mlx.turboquant.layout import HEAD, PAGE
+from tests.support import tiny_models
+
+SHAPE = {"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
+TIMED = 32  # tokens decoded at each depth
+
+
+def attention_error(runner, cache):
+    """Of the last layer for the last token, against float64 over the decoded cache."""
+    layer, (steps,) = (
+        cache[-1],
+        [d._attention for d in runner._decoders.values() if d.specs[-1] is cache[-1].spec],
+    )
+    spec, buffers, window = layer.spec, layer.buffers, layer.open(0)
+    packed = window.pages_for(layer.offset - 1)
+    tail = slice(
+        packed * PAGE - exact_shift(window.tail_page), layer.offset - exact_shift(window.tail_page)
+    )
+
+    def rows(layout, words, exact):
+        blocks = np.array_split(words[:, :packed], 64, axis=1)
+        decoded = np.concatenate([pages.decode(layout, b, spec.shaping) for b in blocks], axis=1)
+        return np.concatenate([exact[:, :HEAD], decoded[:, HEAD:], exact[:, tail]], 1, dtype="f8")
+
+    keys = rows(spec.format.keys, buffers.key_pages, buffers.exact_keys)
+    scores = np.einsum("htd,hd->ht", keys, steps.qkv[0, : spec.heads]) / spec.format.dim**0.5
+    weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+    values = rows(spec.format.values, buffers.value_pages, buffers.exact_values)
+    expected = np.einsum("ht,htd->hd", weights / weights.sum(axis=1, keepdims=True), values)
+    return np.linalg.norm(steps.out[0] - expected) / np.linalg.norm(expected)
+
+
+def run(folder, options):
+    model, tokenizer = anvil_mlx.load(folder, **options)
+    tokenizer.eos_token_ids, cache, ctx = (), model.make_cache(), options["ctx"]
+    print("| depth | prefill, tok/s | decode, ms | µs for 1,000 tokens of depth |")
+    # The last step makes a nearly full cache grow, which is the worst moment for memory.
+    for depth in ctx // 16, ctx // 8, ctx // 4, ctx // 2, ctx - ctx // 16, ctx:
+        prompt = tiny_models.random_tokens(depth - TIMED - 2 - cache[0].offset, depth)
+        parts = anvil_mlx.stream_generate(model, tokenizer, prompt, TIMED + 2, prompt_cache=cache)
+        first, moments = next(parts), [time.perf_counter()]
+        moments += [time.perf_counter() for _ in islice(parts, TIMED)]
+        list(parts)
+        step = np.median(np.diff(moments))
+        cells = f"{first.prompt_tps:,.0f} | {step * 1e3:.2f} | {step * 1e9 / depth:.1f}"
+        print(f"| {depth:,} | {cells} |", flush=True)
+    peak, planned = peak_memory(), anvil_mlx.fit(folder, **options).total_bytes
+    print(
+        f"Peak {peak / 2**20:.0f} MiB, planned {planned / 2**20:.0f} MiB: {peak / planned - 1:+.1%}"
+    )
+    print(f"Relative error of attention: {attention_error(model.loaded.runner, cache):.4f}")
+
+
+def warm_up(folder, options):
+    tiny_models.write(folder, "llama", max_position_embeddings=options["ctx"], **SHAPE)
+    anvil_mlx.load(folder, **options)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ctx", type=int, default=262144)
+    options = {"ctx": parser.parse_args().ctx, "kernels": "cpu", "preset": "recommended"}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "model")
+        for work in warm_up, run:  # each in a new process: compiling has a peak of its own
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                process.submit(work, folder, options | {"draft": "off"}).result()
+
+
+if __name__ == "__main__":
+    main()
