@@ -27,7 +27,6 @@ from .speed import DECODED_TOKENS, Contender, time_depths
 
 PEERS = {"mlx-lm": "mlx_lm", "llama.cpp": "llama_cpp"}  # and their modules
 _PROMPT = Path(__file__).parents[1] / "native" / "sample.txt"
-_PEER_PATIENCE = 45  # seconds for one prompt
 
 Result = TypeVar("Result")
 
@@ -38,6 +37,7 @@ class Suite:
     depths: Sequence[int]
     repeats: int
     progress: Callable[[str], None]  # is sent to other processes
+    patience: float  # seconds that a peer may take for one prompt
 
     def attention_alone(self) -> Run:
         if not find_spec("mlx"):
@@ -59,7 +59,7 @@ class Suite:
         with tempfile.TemporaryDirectory() as scratch:
             for make in self._peers(path, peers, ctx, Path(scratch)):
                 try:
-                    timings += _alone(self._time, make, tokens, _PEER_PATIENCE)
+                    timings += _alone(self._time, make, tokens, self.patience)
                 except Exception as error:  # a peer's failure must not cost Anvil's figures
                     self.progress(f"A peer failed, and is left out: {error}")
         setup = f"{flags.get('weights') or 'stored'} weights, {self._threads} threads"

@@ -28,6 +28,10 @@ def bench(
         str, typer.Option(metavar="LIST|none", help="Run beside Anvil, where installed.")
     ] = "mlx-lm,llama.cpp",
     repeats: Annotated[int, typer.Option(min=1, max=100, help="Timings of each figure.")] = 3,
+    patience: Annotated[
+        int,
+        typer.Option(min=1, metavar="SECONDS", help="Leave out a peer's prompts that take longer."),
+    ] = 45,
     kernels_only: Annotated[
         bool, typer.Option("--kernels-only", help="Time attention alone, with no model.")
     ] = False,
@@ -44,13 +48,15 @@ def bench(
 
     if [bool(model), kernels_only, bool(imported)].count(True) != 1:
         raise AnvilError("Give one of MODEL, --kernels-only and --import.")
+    if "ctx" in flags:
+        raise OptionError("A benchmark sets its own context. Use --depths in place of --ctx.")
     lengths = _listed(
         "--depths", depths or ("64,512,4096" if model else "4k,32k,256k"), token_count
     )
     if imported:
         run = results.read(imported)
     elif not model:
-        run = Suite(flags, lengths, repeats, say).attention_alone()
+        run = Suite(flags, lengths, repeats, say, patience).attention_alone()
     else:
         entry = catalog.resolve(model)
         chosen = overlay(entry.flags, flags)
@@ -63,7 +69,7 @@ def bench(
 
             offered = fit(entry.path, **chosen).presets
             caches = [p for p in ("recommended", "max", "off") if p in offered]
-        suite = Suite(chosen, lengths, repeats, say)
+        suite = Suite(chosen, lengths, repeats, say, patience)
         run = suite.model(display_name(entry), Path(entry.path), caches, others)
     say(f"Saved as {run.save()}")
     write_answer(run.model_dump_json(indent=2) + "\n" if as_json else run.markdown())
