@@ -281,9 +281,10 @@ def test_mlx_lms_draft_model_argument(tiny, always_draft):
     parts = anvil_mlx.stream_generate(
         model, tokenizer, "Once", draft_model=small, prompt_cache=cache
     )
+    assert not next(parts).from_draft  # it comes with the prompt's own pass
     assert [next(parts).from_draft for _ in range(3)] == [True] * 3
     parts.close()
-    assert cache[0].offset == 4 + 3
+    assert cache[0].offset == 4 + 4
 
 
 def test_pairings_that_cannot_work_are_refused_at_load(tiny, golden, own_model):

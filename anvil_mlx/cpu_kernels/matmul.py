@@ -24,6 +24,7 @@ _PREFETCH_WORDS = 3072  # how far ahead weights are asked for; less starves a st
 
 _ROUNDED = "q16 64"  # float weights on their way through a prefill
 _ROUNDED_PEAK = 4095
+_FETCHING_TILES = 8
 _ROUNDING_PAYS_FROM = 24  # tokens
 # For each weight width, the operand's type and largest value. A group's sum must fit in int32.
 _OPERANDS = {4: (I8, 127), 8: (I16, 32767), 16: (I16, 8191)}
@@ -178,8 +179,13 @@ def _tile(
     encoding: Encoding, tokens: int, a: Any, weights: Pointer, block: Value, first_token: Value
 ) -> None:
     operands = [Pointer(a.operand) + (first_token + t) * a.columns for t in range(tokens)]
-    multiply = _integer_products if encoding.group else _float_products
-    products = multiply(encoding, weights, operands, a.columns)  # [token][half], flat
+    if encoding.group:
+        # While rounded weights are multiplied, the first tiles each fetch a part of the next block.
+        share = (first_token / tokens).min(_FETCHING_TILES - 1) * (a.block_bytes / _FETCHING_TILES)
+        upcoming = Pointer(a.weights + (block + 1) * a.block_bytes + share)
+        products = _integer_products(encoding, weights, operands, a.columns, upcoming)
+    else:
+        products = _float_products(encoding, weights, operands, a.columns)  # [token][half], flat
 
     # With no bias, read the weights in its place and discard them: that needs no branch.
     has_bias = a.bias > 0
@@ -225,7 +231,7 @@ def _float_products(
 
 
 def _integer_products(
-    encoding: Encoding, weights: Pointer, operands: list[Pointer], columns: Value
+    encoding: Encoding, weights: Pointer, operands: list[Pointer], columns: Value, upcoming: Pointer
 ) -> list[Value]:
     cells = [(operand, half) for operand in operands for half in range(2)]
     parts = 1 if encoding.bits == 16 else 2  # of a word, each of which meets an operand word
@@ -235,6 +241,10 @@ def _integer_products(
     def add_group(group: Value, totals: list[Value]) -> list[Value]:
         header = weights + group * ((1 + encoding.group_lines) * BLOCK)
         _read_line(header)
+        if encoding.bits == 16:
+            words = encoding.group_lines * BLOCK // _FETCHING_TILES
+            for offset in range(0, words, LANES):
+                upcoming.prefetch(group * words + offset)
 
         def add_line(first: int, line: Value, sums: list[Value]) -> list[Value]:
             line = line + first

@@ -32,6 +32,7 @@ _ANGLE_BLOCK = 512  # positions whose RoPE angles are computed at once
 
 class CpuRunner(Runner):
     chunk = CPU_CHUNK
+    chunks_answer = True
     lookahead = 0
 
     def __init__(self, model: nn.Module, threads: int, bits: int | None) -> None:

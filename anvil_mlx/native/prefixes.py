@@ -1,5 +1,6 @@
 """Caches kept between requests, so that a prompt is read only from where it is new."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -41,11 +42,17 @@ class Prefix:
         snapshots = prompt_cache.tree_bytes(list(self.snapshots.values()))
         return prompt_cache.cache_bytes(self.cache) + snapshots
 
-    def take_snapshot(self, length: int) -> None:
-        """The first is where conversations part; after it, the newest are the useful ones."""
+    def take_snapshot(self, length: int, beyond: int = 0) -> None:
+        """`beyond` tokens are in the cache after `length`: at most a step's, and only if paged.
+
+        The first snapshot is where conversations part; after it, the newest are the useful ones.
+        """
         if prompt_cache.always_rewinds(self.cache):
             self.snapshots.clear()
-        self.snapshots[length] = prompt_cache.snapshot(self.cache)
+        cache = self.cache
+        if beyond:  # so short a trim moves only offsets
+            prompt_cache.trim(cache := list(map(copy.copy, cache)), beyond)
+        self.snapshots[length] = prompt_cache.snapshot(cache)
         for old in sorted(self.snapshots)[1 : 1 - MOST_SNAPSHOTS]:
             del self.snapshots[old]
 
@@ -57,9 +64,9 @@ class Prefix:
         saved = [length for length in self.snapshots if length <= shared]
         return max([prompt_cache.resume_point(self.cache, shared), *saved])
 
-    def rewound(self, length: int, copy: bool) -> "Prefix":
-        """At a length that `reusable` gave. Unless it is a `copy`, this one is used up."""
-        cache = prompt_cache.branch(self.cache, length) if copy else self.cache
+    def rewound(self, length: int, as_copy: bool) -> "Prefix":
+        """At a length that `reusable` gave. Unless it is made `as_copy`, this one is used up."""
+        cache = prompt_cache.branch(self.cache, length) if as_copy else self.cache
         if length in self.snapshots:
             prompt_cache.restore(cache, self.snapshots[length])
         elif length < len(self.tokens):
@@ -99,16 +106,16 @@ class PrefixStore:
         best = max(lengths, key=lambda entry: lengths[entry], default=None)
         length = lengths[best] if best else 0
         if self._cold and (found := self._cold.load(prompt, length + 2 * PAGE)):
-            return found.rewound(found.reusable(prompt), copy=False)
+            return found.rewound(found.reusable(prompt), as_copy=False)
         if not (best and length):
             return None
         self._entries.remove(best)
-        copy = best.nbytes <= room and not continues(prompt, best.tokens, list(best.snapshots))
-        if copy:
+        as_copy = best.nbytes <= room and not continues(prompt, best.tokens, list(best.snapshots))
+        if as_copy:
             self._entries.append(best)
         else:
             self._unsaved.discard(best)
-        return best.rewound(length, copy)
+        return best.rewound(length, as_copy)
 
     def keep(self, prefix: Prefix) -> None:
         self._entries.append(prefix)

@@ -83,6 +83,7 @@ class Runner(ABC):
     device: str  # in words
     chunk: int  # the most tokens in one forward pass
     lookahead: int  # steps to queue before a token is read; 0 where nothing runs asynchronously
+    chunks_answer = False  # a chunk can give its last logits alone, as a step would compute them
     weights_bytes: int
     profiles: Profiles  # set by calibration, before the first compressed cache is made
 

@@ -83,34 +83,35 @@ class Scheduler:
                 rows += len(draft)
         if reading:
             sequence = min(reading, key=lambda s: s.unprefilled)  # a short prompt need not queue
-            most = min(self._runner.chunk - rows, sequence.request.chunk or self._runner.chunk)
-            end = min(
-                sequence.fed + (min(most, _SHARED_CHUNK) if decoding else most),
-                self._tenancy.next_stop(sequence),
-            )
-            batch[sequence] = Feed(
-                sequence.tokens[sequence.fed : end], sequence.prefix.cache, outputs=0
-            )
+            most = min(self._runner.chunk - rows, _SHARED_CHUNK if decoding else self._runner.chunk)
+            batch[sequence] = self._next_chunk(sequence, min(most, sequence.request.chunk or most))
         return batch
+
+    def _next_chunk(self, sequence: Sequence, most: int) -> Feed:
+        """Where it can, the last chunk takes the last token too, which saves a whole pass."""
+        end = min(sequence.fed + most, self._tenancy.next_stop(sequence))
+        last = self._runner.chunks_answer and end == sequence.prefill_end < sequence.fed + most
+        return Feed(sequence.tokens[sequence.fed : end + last], sequence.prefix.cache, int(last))
 
     def _run(self, batch: dict[Sequence, Feed]) -> None:
         started, queued = time.perf_counter(), sum(len(s.unread) for s in batch)
         results = self._runner.forward(list(batch.values()))
         for (sequence, feed), logits in zip(batch.items(), results, strict=True):
-            kept = self._accept(sequence, feed, logits) if feed.outputs else len(feed.tokens)
+            read = len(feed.tokens) - feed.outputs
+            kept = read + (self._accept(sequence, feed, logits) if feed.outputs else 0)
             self._runner.settle(feed, kept)
             sequence.fed += kept
-            if not feed.outputs:
-                self._tenancy.reached(sequence)
+            if read:
+                self._tenancy.reached(sequence, sequence.fed - feed.outputs)
                 if not sequence.generated:
-                    done = sequence.fed + (not sequence.unprefilled)
+                    done = sequence.fed if sequence.unprefilled else len(sequence.tokens)
                     sequence.events.put(Prefill(done, len(sequence.tokens)))
         # The next step is under way before the last one's tokens are read.
         self._runner.launch(sequence.unread[-1].token for sequence in batch if sequence.unread)
         for sequence in batch:
             sequence.read_all(but=self._runner.lookahead if sequence.room else 0)
         steady = queued == sum(len(s.unread) for s in batch) and all(
-            f.outputs for f in batch.values()
+            f.outputs == len(f.tokens) for f in batch.values()
         )
         if steady:
             self._speculator.timed(

@@ -48,7 +48,7 @@ class Sequence:
         self.unread: deque[Drawn] = deque()
         self.prefix = Prefix.empty([])
         self.fed = 0  # how many tokens are in the cache
-        self.prefill_end = len(self.tokens) - 1  # the last token is left for a decoding step
+        self.prefill_end = len(self.tokens) - 1  # the last token is the one that is answered
         self.drafted = self.accepted = 0
         self.drafter_state: dict[Any, Any] = {}
         self._limit = limit

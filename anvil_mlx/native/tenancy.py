@@ -66,9 +66,9 @@ class Tenancy:
         """The next length at which the prefill must pause, for a snapshot."""
         return min(stop for stop in self._stops(sequence) if stop > sequence.fed)
 
-    def reached(self, sequence: Sequence) -> None:
-        if sequence.request.cache is None and sequence.fed in self._stops(sequence):
-            sequence.prefix.take_snapshot(sequence.fed)
+    def reached(self, sequence: Sequence, length: int) -> None:
+        if sequence.request.cache is None and length in self._stops(sequence):
+            sequence.prefix.take_snapshot(length, beyond=sequence.fed - length)
 
     def _stops(self, sequence: Sequence) -> list[int]:
         """A snapshot at the end makes a repeated request exact. The others are for layers that
