@@ -68,4 +68,4 @@ def wire(weights: int) -> None:
         import mlx.core as mx
 
         room = max(psutil.virtual_memory().total - _UNWIRED_BYTES, 0)
-        mx.setwired_limit(min(weights, working_set, room))
+        mx.set_wired_limit(min(weights, working_set, room))

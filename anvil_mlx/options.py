@@ -3,6 +3,7 @@
 import difflib
 import math
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -84,6 +85,11 @@ def text(value: Any) -> str:
     return value
 
 
+def command_line(value: Any) -> str:
+    shlex.split(text(value))  # for its ValueError
+    return value
+
+
 def texts(value: Any) -> tuple[str, ...]:
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, list | tuple) or not all(items):
@@ -161,13 +167,20 @@ class ModelOptions:
         None, file_path, "PATH", "The llama-server to use. Default: from PATH."
     )
     llama_args: str | None = option(
-        None, text, "TEXT", "More arguments for llama-server, such as --tensor-split or --rpc."
+        None,
+        command_line,
+        "TEXT",
+        "More arguments for llama-server, such as --tensor-split or --rpc.",
     )
     disk_cache: int = option(
         10 * 2**30, size_or_off, "SIZE|off", "The cap on prompts cached on disk. Default: 10GB."
     )
     wire: bool = option(True, switch, "", "On a Mac, keep the weights from being paged out.")
     trust_remote_code: bool = option(False, switch, "", "Run code that comes with the model.")
+
+    @property
+    def llama_words(self) -> list[str]:
+        return shlex.split(self.llama_args or "")
 
     @property
     def explicit_types(self) -> tuple[str, str] | None:

@@ -33,14 +33,18 @@ def choose(files: ModelFiles | None, options: ModelOptions) -> Route:
     """With no `files`, for safetensors."""
     gguf = files if isinstance(files, GgufModel) else None
     obstacle = _native_obstacle(gguf)
-    if options.engine == "llama.cpp" or (
-        options.engine == "auto" and options.llama_server and gguf
-    ):
+    if options.llama_args and options.engine == "native":
+        raise OptionError("--llama-args is for llama.cpp. Leave it out, or leave out --engine.")
+    named_server = options.engine == "auto" and options.llama_server and gguf
+    if options.engine == "llama.cpp" or options.llama_args or named_server:
         if not gguf:
             raise OptionError(
-                "llama.cpp runs only GGUF files. Pull a GGUF of this model, or leave out --engine."
+                "llama.cpp runs only GGUF files. Pull a GGUF of this model, or leave out "
+                f"{'--llama-args' if options.llama_args else '--engine'}."
             )
-        return Route("llama.cpp", "asked for", builds.find(options.llama_server))
+        return Route(
+            "llama.cpp", "asked for", builds.find(options.llama_server, options.llama_words)
+        )
     native_asked = options.engine == "native" or options.kernels != "auto" or options.hostfile
     if obstacle and (native_asked or not gguf):
         raise AnvilError(

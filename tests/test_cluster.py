@@ -58,7 +58,9 @@ def greedy(model, tokenizer, prompt):
 )
 def test_two_ranks_give_the_logits_and_tokens_of_one(tiny, hosts, architecture, changes, options):
     folder, tokens = tiny(architecture, **changes), random_tokens(420)
-    one, tokenizer = anvil_mlx.load(folder, kernels="reference", **OPTIONS | options)
+    one, tokenizer = anvil_mlx.load(
+        folder, kernels="reference", **OPTIONS | options | {"split": None}
+    )
     two, _ = anvil_mlx.load(folder, hostfile=hosts, **OPTIONS | options)
     caches = one.make_cache(), two.make_cache()
     expected, got = (

@@ -39,7 +39,9 @@ def model(tiny, tmp_path):
 def fake_server(folder, backend="cuda", help=TURBO_HELP):
     body = f"""
 said = {{"--help": {help!r}, "--list-devices": "Available devices:\\n" + {LISTINGS[backend]!r}}}
-print(said[sys.argv[1]]) if sys.argv[1] in said else sys.exit("error: cudaMalloc failed")"""
+if "--rpc" in sys.argv:
+    said["--list-devices"] += "\\n  RPC0: studio:50052 (65536 MiB, 60000 MiB free)"
+print(said[sys.argv[-1]]) if sys.argv[-1] in said else sys.exit("error: cudaMalloc failed")"""
     return str(ggufs.fake_program(folder / "bin", "llama-server", body))
 
 
@@ -72,6 +74,26 @@ def test_options_become_the_turbo_builds_flags(tmp_path, started):
     for flags in "-k turbo3", "-v turbo2", "--flash-attn on", "--spec-type draft-mtp", "-ts 1,1":
         assert flags in started["command"]
     assert started["env"]["TURBO_LAYER_ADAPTIVE"] == "0"
+
+
+def test_rpc_servers_are_passed_on_and_their_memory_is_planned_with(
+    model, tmp_path, monkeypatch, started
+):
+    fake_server(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    engine = routing.open_engine(model, ModelOptions(llama_args="--rpc studio:50052 -sm layer"))
+    assert started["command"].endswith("--rpc studio:50052 -sm layer")
+    assert engine.stats().budget_bytes == (23500 + 60000) * 2**20
+
+
+def test_llama_args_that_cannot_be_used_are_refused(model, tiny):
+    for path, options, cause in [
+        (tiny(), {}, "only GGUF"),
+        (model, {"engine": "native"}, "is for llama.cpp"),
+        (model, {"llama_args": "-ts '1"}, "No closing quotation"),
+    ]:
+        with pytest.raises(AnvilError, match=cause):
+            load(path, **{"llama_args": "-ts 1,1"} | options)
 
 
 def test_a_turbo_type_on_a_plain_build_names_the_nearest(model, tmp_path):

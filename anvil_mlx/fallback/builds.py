@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +13,7 @@ from ..errors import AnvilError
 from .devices import Device, detect, output_of
 
 _BACKENDS = {"CUDA": "cuda", "ROCm": "hip", "Vulkan": "vulkan", "MTL": "metal", "Metal": "metal"}
+_BACKENDS["RPC"] = "rpc"
 _TURBO_RELEASES = "https://github.com/AtomicBot-ai/atomic-llama-cpp-turboquant/releases"
 _TURBO_ASSETS = {
     ("linux", "cuda"): "linux-x64-cuda-13.3",
@@ -50,11 +52,11 @@ class Build:
         return re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", self.help) is not None
 
 
-def probe(server: str) -> Build | None:
-    """None if the program does not run."""
+def probe(server: str, arguments: Sequence[str] = ()) -> Build | None:
+    """None if the program does not run. `arguments` may add other machines' devices."""
     if not (help_text := output_of(server, "--help")):
         return None
-    listing = output_of(server, "--list-devices")
+    listing = output_of(server, *arguments, "--list-devices")
     listed = re.findall(
         r"^\s*([A-Za-z]+?)\d*: (.+) \(\d+ MiB, (\d+) MiB free\)", listing, re.MULTILINE
     )
@@ -66,18 +68,19 @@ def probe(server: str) -> Build | None:
     return Build(server, devices, help_text)
 
 
-def find(named: str | None) -> Build | None:
+def find(named: str | None, arguments: Sequence[str] = ()) -> Build | None:
     """The best there is: one that reaches a GPU, then a turbo build, then any server."""
     if named:
         program = shutil.which(str(Path(named).expanduser()))
-        if not (program and (build := probe(program))):
+        if not (program and (build := probe(program, arguments))):
             raise AnvilError(
                 f"--llama-server {named} is not a program that runs. Try it with --help."
             )
         return build
     on_path = (shutil.which("llama-server", path=folder) for folder in os.get_exec_path())
-    builds = list(filter(None, map(probe, dict.fromkeys(filter(None, on_path)))))
-    if find_spec("llama_cpp") and not any(build.devices for build in builds):
+    found = (probe(server, arguments) for server in dict.fromkeys(filter(None, on_path)))
+    builds = list(filter(None, found))
+    if find_spec("llama_cpp") and not any(build.devices or arguments for build in builds):
         import llama_cpp
 
         gpus = [Device("metal", "Apple GPU")] if sys.platform == "darwin" else detect()

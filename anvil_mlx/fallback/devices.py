@@ -11,7 +11,7 @@ _MIB = 2**20
 
 
 class Device(NamedTuple):
-    backend: str  # cuda, hip, vulkan or metal
+    backend: str  # cuda, hip, vulkan, metal, or rpc for another machine's
     name: str
     free_bytes: int | None = None
 

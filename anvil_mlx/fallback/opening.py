@@ -1,6 +1,5 @@
 """Starts llama.cpp on a GGUF with Anvil's options."""
 
-import shlex
 from pathlib import Path
 
 from ..budget import usable_cores
@@ -62,11 +61,7 @@ def open_fallback(
         return LibraryEngine(launch, model.path)
     from .server_engine import ServerEngine
 
-    command = (
-        server_command(model.path, build, launch)
-        + draft_arguments
-        + shlex.split(options.llama_args or "")
-    )
+    command = server_command(model.path, build, launch) + draft_arguments + options.llama_words
     env = _TURBO_ENV | ({} if options.sparse_v else {"TURBO_SPARSE_V": "0"})
     ends = {model.metadata["tokenizer.ggml.tokens"][token] for token in model.end_tokens}
     return ServerEngine(

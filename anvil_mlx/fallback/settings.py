@@ -93,10 +93,10 @@ class Planner:
     def _budget(self, least: int) -> Budget:
         """What does not fit on the GPU, llama.cpp keeps in RAM."""
         budget = memory_budget(self.options.memory)
-        on_gpus = sum(device.free_bytes or 0 for device in self.build.devices)
-        if self.options.memory or not on_gpus or self.build.backend == "metal":
+        on_gpus = sum(d.free_bytes or 0 for d in self.build.devices if d.backend != "metal")
+        if self.options.memory or not on_gpus:
             return budget
-        if least <= on_gpus:
+        if least <= on_gpus and self.build.backend != "metal":  # whose memory is the RAM
             return Budget(on_gpus, "free GPU memory")
         return Budget(on_gpus + budget.bytes, f"free GPU memory and {budget.source}")
 

@@ -127,6 +127,8 @@ def as_drafter(name: str, small: LoadedModel, tokenizer: Any, vocabulary: int) -
 
 def _hosts(options: ModelOptions, changes: Changes) -> "Hostfile | None":
     if not options.hostfile:
+        if options.split != "auto":
+            raise OptionError("--split is for several machines. Name them with --hostfile.")
         return None
     if changes.model_config or changes.adapter_path:
         raise OptionError("With a hostfile, a model takes no adapter and no changes to its config.")

@@ -21,7 +21,7 @@ class Host(BaseModel, extra="forbid"):
     @property
     def is_this_machine(self) -> bool:
         own = {a.address for addresses in psutil.net_if_addrs().values() for a in addresses}
-        return self.ssh.lower() == "localhost" or own >= set(map(str, self.ips or [self.ssh]))
+        return self.ssh.lower() == "localhost" or own >= (set(map(str, self.ips)) or {self.ssh})
 
 
 class Hostfile(BaseModel, extra="forbid"):
