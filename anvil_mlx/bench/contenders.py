@@ -39,13 +39,13 @@ class Streaming:
 class Anvil(Streaming):
     runner = "anvil"
 
-    def __init__(self, model: Any, tokenizer: Any, preset: str | None = None) -> None:
-        self._model, self._tokenizer, self._preset = model, tokenizer, preset
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._model, self._tokenizer = model, tokenizer
         self._tokenizer.eos_token_ids = ()  # or an answer could end before it is timed
-        self.setting = preset or f"{model.info.type_k}/{model.info.type_v}"
+        self.setting = f"{model.info.type_k}/{model.info.type_v}"
 
     def generate(self, tokens: list[int]) -> Iterator[Any]:
-        cache = api.make_prompt_cache(self._model, preset=self._preset)
+        cache = api.make_prompt_cache(self._model)
         return api.stream_generate(self._model, self._tokenizer, tokens, -1, prompt_cache=cache)
 
 

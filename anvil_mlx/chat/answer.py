@@ -1,47 +1,17 @@
 """One turn of a chat, from messages to understood events, on any engine."""
 
-import json
-import re
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 
 from ..engine import Done, Engine, Logprob, Prefill, Request, Text
-from ..errors import AnvilError
 from ..options import Sampling, build
 from .events import ChatEvent, Content, Finished, Piece, Reasoning, ToolCall
+from .forced_calls import force_call
 from .messages import Message
 from .parser import ReplyParser
 from .stops import Scanner
 from .template import ChatTemplate, refuse_if_far_too_long
-from .tool_formats import Tool
-
-
-@dataclass(frozen=True)
-class Wishes:
-    """All that can be asked of an answer."""
-
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # over the model's defaults
-    max_tokens: int | None = None
-    stop: Sequence[str] = ()
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    logprobs: int | None = None
-    schema: Mapping[str, Any] | None = None
-    tools: Sequence[Tool] = ()
-    tool_choice: str = "auto"  # auto, none or required
-    tool_name: str | None = None  # the one that is required
-    one_call: bool = False
-    think: bool | None = None
-    reasoning_budget: int | None = None  # tokens
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
-    opening: str = ""  # the answer's first words, which the caller has written
-
-    @property
-    def template_variables(self) -> dict[str, Any]:
-        """An answer whose first words are given has no room for reasoning before them."""
-        no_room = self.tool_choice == "required" or self.opening or self.reasoning_budget == 0
-        think = False if no_room else self.think
-        return {**({} if think is None else {"enable_thinking": think}), **self.variables}
+from .wishes import Wishes
 
 
 class Answer:
@@ -113,7 +83,7 @@ class Answer:
         )
         early: list[Piece] = []
         if forced:
-            opening, wishes = _forced_call(template, wishes)
+            opening, wishes = force_call(calls, wishes)
             tokens, early = tokens + engine.tokenize(opening), parser.feed(opening)
         elif wishes.tools and not may_call and len(start := engine.tokenize(calls.start)) == 1:
             wishes = replace(wishes, logit_bias={**wishes.logit_bias, start[0]: -100.0})
@@ -249,44 +219,3 @@ class Answer:
             reasoning_tokens=self._reasoning_tokens,
             stop_string=self._stop_string,
         )
-
-
-def _forced_call(template: ChatTemplate, wishes: Wishes) -> tuple[str, Wishes]:
-    """(the start of a call, to put in the model's mouth; the wishes for the rest of it)."""
-    tools = [tool for tool in wishes.tools if wishes.tool_name in (None, tool.name)]
-    if not tools:
-        raise AnvilError(
-            f"tool_choice asks for {wishes.tool_name or 'a tool'}, which is not among the tools."
-        )
-    calls = template.tool_format
-    if calls.after_name is None:
-        return calls.opening, replace(wishes, schema=_call_schema(tools))
-    if wishes.tool_name and not calls.after_name:
-        raise AnvilError("This model's tool format cannot be held to one named tool.")
-    name = tools[0].name + calls.after_name if len(tools) == 1 and calls.after_name else ""
-    return calls.opening + name, replace(wishes, schema=None)
-
-
-def _call_schema(tools: list[Tool]) -> dict[str, Any]:
-    """References start from the root, so each tool's definitions move there, under its number."""
-    calls = []
-    definitions: dict[str, Any] = {}
-    for number, tool in enumerate(tools):
-        text = re.sub(
-            r'("\$ref": "#/)(\$defs|definitions)/',
-            rf"\1$defs/t{number}-",
-            json.dumps(tool.parameters),
-        )
-        arguments = {"type": "object", "additionalProperties": False} | json.loads(text)
-        own = arguments.pop("$defs", {}) | arguments.pop("definitions", {})
-        definitions |= {f"t{number}-{name}": schema for name, schema in own.items()}
-        properties = {"name": {"const": tool.name}, "arguments": arguments}
-        calls.append(
-            {
-                "type": "object",
-                "properties": properties,
-                "required": list(properties),
-                "additionalProperties": False,
-            }
-        )
-    return {"anyOf": calls, "$defs": definitions}

@@ -4,22 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..engine import Engine
-from ..options import ChatOptions, build
-from .answer import Answer, Wishes
+from .answer import Answer
 from .messages import Message
 from .template import ChatTemplate
-
-
-def wishes_from(flags: Mapping[str, Any]) -> Wishes:
-    """`flags` are parsed sampling and chat options."""
-    options = build(ChatOptions, flags)
-    return Wishes(
-        flags,
-        options.max_tokens,
-        options.stop,
-        think=options.think,
-        reasoning_budget=options.think_budget,
-    )
+from .wishes import wishes_from
 
 
 class Conversation:

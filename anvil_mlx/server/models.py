@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ..budget import memory_budget
-from ..chat.answer import Wishes
-from ..chat.conversation import wishes_from
 from ..chat.messages import Message
 from ..chat.template import ChatTemplate
+from ..chat.wishes import Wishes, wishes_from
 from ..engine import Engine
 from ..errors import AnvilError
 from ..fitting import fit

@@ -6,14 +6,13 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ...chat.answer import Wishes
 from ...chat.events import Finished
 from ...chat.messages import Message
 from ...chat.tool_formats import Tool
+from ...chat.wishes import Wishes
 from ...engine import Logprob
 from ..failures import HttpError
-from .exchange import Block, Body, Exchange, Fields, Frames, Json, Part, text_of, tool_call
-from .openai_chat import Stop
+from .exchange import Block, Body, Exchange, Fields, Frames, Json, Part, Stop, text_of, tool_call
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from ...chat.answer import Answer, Wishes
+from ...chat.answer import Answer
 from ...chat.events import Arguments, ChatEvent, Content, Finished, Reasoning, ToolCall
 from ...chat.messages import Message
+from ...chat.wishes import Wishes
 from ...engine import Logprob
 from ...errors import AnvilError
 from ..failures import HttpError
@@ -20,6 +21,7 @@ from ..models import Served
 
 Json: TypeAlias = dict[str, Any]
 Frames: TypeAlias = Iterator[Json]
+Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
 class Fields(BaseModel):

@@ -1,39 +1,18 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
-from ...chat.answer import Wishes
 from ...chat.events import Finished
 from ...chat.messages import Message
 from ...chat.tool_formats import Tool
+from ...chat.wishes import Wishes
 from ...engine import Logprob
 from ...errors import AnvilError
-from .exchange import Block, Body, Exchange, Fields, Frames, Json, Part, text_of, tool_call
-
-Stop = Annotated[str, Field(min_length=1, max_length=1024)]
-
-
-class CompletionBody(Body):
-    """What the two completion APIs share."""
-
-    max_tokens: int | None = Field(None, ge=1)
-    stop: Stop | Annotated[list[Stop], Field(max_length=256)] = []
-    logit_bias: dict[
-        Annotated[str, Field(pattern=r"^\d{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = {}
-    n: Literal[1] = 1
-    stream_options: Json = {}
-
-    def wishes(self, **more: Any) -> Wishes:
-        common = {
-            "max_tokens": self.max_tokens,
-            "stop": [self.stop] if isinstance(self.stop, str) else self.stop,
-            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
-        }
-        return super().wishes(**common | {k: v for k, v in more.items() if v is not None})
+from .exchange import Block, Fields, Frames, Json, Part, text_of, tool_call
+from .openai_shared import Completion, CompletionBody, logprob_entries
 
 
 class _Function(Fields):
@@ -81,45 +60,6 @@ class _Body(CompletionBody):
     reasoning_effort: str | None = None
     modalities: list[Literal["text"]] = []
     functions: None = None  # superseded by `tools`
-
-
-class Completion(Exchange):
-    """The wording that the two completion APIs share."""
-
-    named_events = False
-    body: CompletionBody
-    kinds: tuple[str, str, str]  # the id's prefix, and `object` in a reply and in a chunk
-
-    def envelope(self, choice: Json | None, streamed: bool = True) -> Json:
-        choices = (
-            []
-            if choice is None
-            else [{"index": 0, "logprobs": None, "finish_reason": None} | choice]
-        )
-        prefix, whole, chunk = self.kinds
-        head = {"id": prefix + self.id, "object": chunk if streamed else whole}
-        return head | {"created": self.created, "model": self.model, "choices": choices}
-
-    def last_frames(self, choice: Json, done: Finished) -> Frames:
-        # Some clients stop reading at the finish reason, so its chunk has llama.cpp's timings.
-        seconds = done.generated_tokens / done.decode_tps if done.decode_tps else 0
-        timings = {
-            "prompt_n": done.prompt_tokens,
-            "predicted_n": done.generated_tokens,
-            "predicted_ms": 1000 * seconds,
-        }
-        yield self.envelope(choice | {"finish_reason": done.finish_reason}) | {"timings": timings}
-        if self.body.stream_options.get("include_usage"):
-            yield self.envelope(None) | {"usage": _usage(done)}
-        yield {}
-
-    def whole(self, choice: Json, done: Finished) -> Json:
-        return self.envelope(choice | {"finish_reason": done.finish_reason}, False) | {
-            "usage": _usage(done)
-        }
-
-    def encode(self, frame: Json) -> str:
-        return super().encode(frame) if frame else "data: [DONE]\n\n"
 
 
 class ChatCompletion(Completion):
@@ -188,17 +128,6 @@ class ChatCompletion(Completion):
         return {"content": logprob_entries(tokens)} if self.body.logprobs else None
 
 
-def logprob_entries(tokens: Sequence[Sequence[Logprob]]) -> list[Json]:
-    def entry(one: Logprob) -> Json:
-        return {
-            "token": one.token.decode(errors="replace"),
-            "logprob": one.logprob,
-            "bytes": list(one.token),
-        }
-
-    return [entry(own) | {"top_logprobs": list(map(entry, top))} for own, *top in tokens]
-
-
 def _message(message: _Message) -> Message:
     calls = [tool_call(c.id, c.function.name, c.function.arguments) for c in message.tool_calls]
     extras = {
@@ -215,14 +144,4 @@ def _call(block: Block) -> Json:
         "id": f"call_{block.id}",
         "type": "function",
         "function": {"name": block.name, "arguments": block.text},
-    }
-
-
-def _usage(done: Finished) -> Json:
-    return {
-        "prompt_tokens": done.prompt_tokens,
-        "completion_tokens": done.generated_tokens,
-        "total_tokens": done.prompt_tokens + done.generated_tokens,
-        "prompt_tokens_details": {"cached_tokens": done.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": done.reasoning_tokens},
     }

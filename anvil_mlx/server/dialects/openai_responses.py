@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ...chat.answer import Wishes
 from ...chat.events import Finished
 from ...chat.messages import Message
 from ...chat.tool_formats import Tool
+from ...chat.wishes import Wishes
 from ...engine import Logprob
 from ...errors import AnvilError
 from ..failures import HttpError
 from .exchange import Block, Body, Exchange, Fields, Frames, Json, Part, text_of, tool_call
-from .openai_chat import logprob_entries
+from .openai_shared import logprob_entries
 
 log = logging.getLogger(__name__)
 

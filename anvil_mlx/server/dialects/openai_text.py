@@ -6,13 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ...chat.answer import Answer, Wishes
+from ...chat.answer import Answer
 from ...chat.events import Finished
 from ...chat.messages import Message
+from ...chat.wishes import Wishes
 from ...engine import Logprob
 from ..models import Served
 from .exchange import Block, Frames, Json
-from .openai_chat import Completion, CompletionBody
+from .openai_shared import Completion, CompletionBody
 
 _DEFAULT_MAX_TOKENS = 16  # as OpenAI's
 

@@ -1,0 +1,45 @@
+"""What a caller can ask of an answer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..options import ChatOptions, build
+from .tool_formats import Tool
+
+
+@dataclass(frozen=True)
+class Wishes:
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # over the model's defaults
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    schema: Mapping[str, Any] | None = None
+    tools: Sequence[Tool] = ()
+    tool_choice: str = "auto"  # auto, none or required
+    tool_name: str | None = None  # the one that is required
+    one_call: bool = False
+    think: bool | None = None
+    reasoning_budget: int | None = None  # tokens
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    opening: str = ""  # the answer's first words, which the caller has written
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        """An answer whose first words are given has no room for reasoning before them."""
+        no_room = self.tool_choice == "required" or self.opening or self.reasoning_budget == 0
+        think = False if no_room else self.think
+        return {**({} if think is None else {"enable_thinking": think}), **self.variables}
+
+
+def wishes_from(flags: Mapping[str, Any]) -> Wishes:
+    """`flags` are parsed sampling and chat options."""
+    options = build(ChatOptions, flags)
+    return Wishes(
+        flags,
+        options.max_tokens,
+        options.stop,
+        think=options.think,
+        reasoning_budget=options.think_budget,
+    )
