@@ -20,7 +20,9 @@ You can call these tools:
 To call one, answer in exactly this form:
 <tool_call>
 {{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>"""
+</tool_call>
+Its result comes back in <tool_response>. Do not repeat a call: once you have its result, use that \
+to answer in plain words."""
 
 
 def tidy(messages: Sequence[Message], has_system_role: bool = True) -> list[Message]:
