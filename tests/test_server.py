@@ -11,6 +11,7 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+import anthropic
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -241,3 +242,11 @@ def test_soak(tiny):
     assert sum(statuses) > 0.95 * len(statuses) > 1200
     assert memory - memory_before < 40 * 2**20
     assert threads <= threads_before + 16
+
+
+def test_both_clients_list_and_retrieve_the_model(tiny):
+    with serving(scripted_engine(tiny(), replies("hi"))) as clients:
+        assert clients.openai.models.retrieve("tiny").owned_by == "anvil"
+        lenient = anthropic.Anthropic(base_url=clients.url, api_key="unused")
+        assert [(m.type, m.display_name) for m in lenient.models.list()] == [("model", "tiny")]
+        assert "no POST /v1/embeddings" in clients.http.post("/v1/embeddings").text

@@ -47,6 +47,7 @@ class App:
                 *(Route(path, self._generate, methods=["POST"]) for path in DIALECTS),
                 Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
                 Route("/v1/models", self._list_models),
+                Route("/v1/models/{name:path}", self._show_model),
                 Route("/health", self._health),
                 Route("/metrics", self._prometheus),
                 Route("/slots", self._slots),
@@ -118,13 +119,23 @@ class App:
         except Exception as error:
             return self._refusal(request, as_http_error(error))
 
-    async def _list_models(self, request: Request) -> Response:
-        def describe(name: str) -> Json:
-            served = self.models.loaded.get(name)
-            ctx = {"context_length": served.engine.info.ctx} if served else {}
-            return {"id": name, "object": "model", "created": 0, "owned_by": "anvil", **ctx}
+    def _describe(self, name: str) -> Json:
+        """With the fields of both OpenAI's and Anthropic's lists."""
+        served = self.models.loaded.get(name)
+        ctx = {"context_length": served.engine.info.ctx} if served else {}
+        openai = {"object": "model", "created": 0, "owned_by": "anvil"}
+        claude = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "display_name": name}
+        return {"id": name} | openai | claude | ctx
 
-        return JSONResponse({"object": "list", "data": list(map(describe, self.models.names()))})
+    async def _list_models(self, request: Request) -> Response:
+        models = list(map(self._describe, self.models.names()))
+        return JSONResponse({"object": "list", "data": models, "has_more": False})
+
+    async def _show_model(self, request: Request) -> Response:
+        try:
+            return JSONResponse(self._describe(self.models.name_for(request.path_params["name"])))
+        except HttpError as error:
+            return self._refusal(request, error)
 
     async def _health(self, request: Request) -> Response:
         well = all(model["healthy"] for model in self.metrics.live()["models"])
@@ -138,4 +149,5 @@ class App:
         return JSONResponse(self.metrics.live())
 
     async def _no_route(self, request: Request, error: Any) -> Response:
-        return self._refusal(request, HttpError(error.status_code, f"{error.detail}."))
+        message = f"{error.detail}: Anvil has no {request.method} {request.scope['path'][:99]}."
+        return self._refusal(request, HttpError(error.status_code, message))

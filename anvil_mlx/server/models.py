@@ -79,7 +79,7 @@ class Models:
 
     @contextmanager
     def using(self, asked: str) -> Iterator[Served]:
-        served = self._acquire(self._name(asked))
+        served = self._acquire(self.name_for(asked))
         try:
             yield served
         finally:
@@ -91,7 +91,7 @@ class Models:
         for served in list(self.loaded.values()):
             served.engine.close()
 
-    def _name(self, asked: str) -> str:
+    def name_for(self, asked: str) -> str:
         try:
             return self._only.name if self._only else registry.match(asked)
         except AnvilError as error:
