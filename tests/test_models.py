@@ -160,3 +160,17 @@ def test_a_models_own_code_runs_only_when_trusted(own_model):
     assert not ran.exists()
     anvil_mlx.load(own_model, trust_remote_code=True)
     assert ran.exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"rope_theta": float("nan")}, "rope_theta is nan"),
+        ({"rms_norm_eps": "N/A"}, "rms_norm_eps is 'N/A'"),
+        ({"rope_traditional": "no"}, "does not work"),
+    ],
+)
+def test_a_config_that_cannot_run_is_named(own_model, changes, cause):
+    edit_json(own_model / "config.json", **changes)
+    with pytest.raises(anvil_mlx.AnvilError, match=cause):
+        anvil_mlx.load(own_model)

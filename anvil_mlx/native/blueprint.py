@@ -9,7 +9,7 @@ import mlx.nn as nn
 from ..budget import memory_budget
 from ..cache.sizes import layer_bytes
 from ..cache_types import PRESETS
-from ..errors import OptionError
+from ..errors import AnvilError, OptionError
 from ..options import ModelOptions
 from ..plan import UNSTATED_CTX, Plan, Sizes
 from ..store.files import ModelFiles
@@ -18,7 +18,7 @@ from .cluster.sharding import Part, rehearse
 from .drafters import choice
 from .footprint import Footprint, f16_bytes, weight_bytes
 from .kernel_choice import intended_kernels
-from .reading import bits_to_quantize, loadable, read_model
+from .reading import BAD_CONFIG, bits_to_quantize, gist, loadable, read_model
 from .runner import EXACT, CacheSettings
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,10 @@ class Blueprint:
         """`weights` is their size in bytes, where the model's outline cannot tell."""
         self.bits = bits_to_quantize(model, options.weights)
         self.split = rehearse(files, model, nodes, options.split, self.bits) if nodes > 1 else None
-        self.anatomy = examine(model)
+        try:
+            self.anatomy = examine(model)
+        except BAD_CONFIG as error:
+            raise AnvilError(f"The config of {files.path} does not work: {gist(error)}") from error
         self.kernels, self.obstacle = intended_kernels(model, options, nodes)
         self.budget = memory_budget(options.memory)
         self.weights = weights or self._weight_bytes(model)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -33,6 +34,7 @@ SIZE_FIELDS = {
     "vocab_size": 2**24,
     "max_position_embeddings": 2**30,
 }
+_POSITIVE_FIELDS = "rope_theta", "rms_norm_eps"
 
 
 def read_json(path: Path) -> Any:
@@ -158,6 +160,13 @@ class ModelFiles(ABC):
                 raise AnvilError(
                     f"In the config of {self.path}, {name} is {value!r}. "
                     f"It must be a whole number from 1 to {most}."
+                )
+        for name in (name for name in _POSITIVE_FIELDS if config.get(name) is not None):
+            values = config[name] if isinstance(config[name], list) else [config[name]]
+            if not all(type(value) in (int, float) and 0 < value < math.inf for value in values):
+                raise AnvilError(
+                    f"In the config of {self.path}, {name} is {config[name]!r}. "
+                    "It must be a number above 0."
                 )
         heads, kv_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
         if type(heads) is int and type(kv_heads) is int and heads % kv_heads:
