@@ -3,9 +3,12 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mlx_lm.utils import load_tokenizer
 from tokenizers import AddedToken, Tokenizer
 
 from anvil_mlx.chat import tokenizing
+from anvil_mlx.evaluation import default_text
+from anvil_mlx.native.vocabulary import Vocabulary
 
 CONTROLS = ["<|im_start|>", "<|im_end|>", "<greedy>"]
 PIECES = st.sampled_from([*CONTROLS, " ", "\n", "\n\n", "user", " the", "ré", "<|im_", "1"])
@@ -34,3 +37,12 @@ def test_earlier_turns_are_not_tokenized_again(encode):
     seen.clear()
     growing.tokenize(f"{first}Yes.<|im_end|>\n<|im_start|>user\nWhy?<|im_end|>\n")
     assert sum(map(len, seen)) < 100
+
+
+@pytest.mark.parametrize("control", [True, False])
+def test_a_long_text_gets_the_tokens_that_transformers_gives(smollm, control):
+    tokenizer, text = load_tokenizer(smollm), "<|im_start|>Ünï 語\n\n" + default_text()
+    expected = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=not control)
+    vocabulary = Vocabulary(tokenizer, len(tokenizer))
+    tokenizer.encode("a", truncation=True, max_length=5, split_special_tokens=control)
+    assert vocabulary.encode(text, control) == expected

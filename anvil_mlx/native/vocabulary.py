@@ -7,6 +7,8 @@ from typing import Any
 
 from ..errors import AnvilError
 
+_LONG_TEXT = 2**14  # characters
+
 
 class Vocabulary:
     def __init__(self, tokenizer: Any, size: int) -> None:
@@ -18,10 +20,17 @@ class Vocabulary:
         self._a_word = self.encode("a", control=False)
 
     def encode(self, text: str, control: bool) -> list[int]:
-        with self._lock:  # `split_special_tokens` is state of the tokenizer
-            return self.tokenizer.encode(
-                text, add_special_tokens=False, split_special_tokens=not control
+        with self._lock:  # whether control tokens are split is state of the tokenizer
+            short = text if len(text) < _LONG_TEXT or not self.tokenizer.is_fast else ""
+            ids = self.tokenizer.encode(
+                short, add_special_tokens=False, split_special_tokens=not control
             )
+            if short == text:
+                return ids
+            # That call has set the backend up. This one tracks no offsets, whose cost grows
+            # faster than the text.
+            backend = self.tokenizer.backend_tokenizer
+            return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def detokenizer(self, drop_first_space: bool) -> Any:
         """mlx-lm's drop the space before the first word, unless they have already seen one."""
