@@ -4,11 +4,14 @@ An entry is a NumPy `.npz` file, whose zip checksums are verified as it is read.
 that is enough for a look-up, beside `tokens`; `tree` is JSON that names the other arrays.
 """
 
+import fnmatch
 import hashlib
 import json
 import logging
+import os
 import zipfile
 from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,14 +52,16 @@ class DiskPrefixes:
         self._key = hashlib.sha256(repr((versions, identity)).encode()).hexdigest()[:24]
         self._model, self._cap, self._new_cache = model, cap, new_cache
         self._known: dict[Path, _Index] = {}
+        self._listing: list[str] = []
         disk_cache.shrink(cap)
 
     def load(self, prompt: NDArray, longer_than: int) -> Prefix | None:
         if len(prompt) <= longer_than:
             return None
-        lengths = {path: index.reusable(prompt[:-1]) for path, index in self._indexes().items()}
-        path = max(lengths, key=lambda path: lengths[path], default=None)
-        if not path or lengths[path] <= longer_than:
+        asked = prompt[:-1]
+        lengths = ((index.reusable(asked), path) for path, index in self._indexes().items())
+        length, path = max(lengths, key=itemgetter(0), default=(0, None))
+        if not path or length <= longer_than:
             return None
         try:
             with np.load(path) as file:
@@ -116,14 +121,17 @@ class DiskPrefixes:
 
     def _indexes(self) -> dict[Path, _Index]:
         """Other processes write here too, so the folder is listed each time."""
-        known = {}
-        for path in disk_cache.prompts_folder().glob(f"{self._key}-*.npz"):
-            try:
-                known[path] = self._known.get(path) or _read_index(path)
-            except disk_cache.DAMAGE:
-                path.unlink(missing_ok=True)
-        self._known = known
-        return known
+        folder = disk_cache.prompts_folder()
+        listing = os.listdir(folder) if folder.exists() else []  # noqa: PTH208  (Paths are slow)
+        if listing != self._listing:
+            known = {}
+            for path in (folder / name for name in fnmatch.filter(listing, f"{self._key}-*.npz")):
+                try:
+                    known[path] = self._known.get(path) or _read_index(path)
+                except disk_cache.DAMAGE:
+                    path.unlink(missing_ok=True)
+            self._listing, self._known = listing, known
+        return self._known
 
 
 def _read_index(path: Path) -> _Index:

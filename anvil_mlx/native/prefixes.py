@@ -21,7 +21,7 @@ MOST_SNAPSHOTS = 6  # of one entry; each holds all the recurrent state
 def shared_length(a: NDArray, b: NDArray) -> int:
     length = min(len(a), len(b))
     different = a[:length] != b[:length]
-    return int(different.argmax()) if different.any() else length
+    return first if length and different[first := int(different.argmax())] else length
 
 
 @dataclass(eq=False)

@@ -1,5 +1,6 @@
 """The real engine over a model that says what it is told to."""
 
+from collections import UserList
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,9 @@ from anvil_mlx.options import ModelOptions
 from anvil_mlx.store.folder import ModelFolder
 
 
-class _Tokens(list):
+class _Tokens(UserList):
+    """To the engine it is one leaf, as an array would be."""
+
     def __deepcopy__(self, memo):
         return _Tokens(self)
 
@@ -60,7 +63,7 @@ class ScriptedRunner(Runner):
         list(arrays)
 
     def _forward(self, feed):
-        tape = feed.cache[0].tokens
+        tape = feed.cache[0].tokens.data
         tape.extend(np.array(feed.tokens).tolist())
         logits = np.zeros((feed.outputs, self._vocabulary), np.float32)
         for row in range(feed.outputs):
