@@ -9,6 +9,7 @@ import os
 import subprocess
 import tempfile
 import time
+from array import array
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +63,7 @@ class Requests:
             folder, self._next_token, ctx=2**22, memory=2**50, disk_cache=0
         )
         self.engine.model.runner.chunk = 512
+        self.engine.model.runner.no_tokens = lambda: array("i")  # a snapshot copies it at once
         self._reply = iter(())
 
     def _next_token(self, tokens):

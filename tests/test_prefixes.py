@@ -5,6 +5,8 @@ import signal
 import stat
 import subprocess
 import sys
+from array import array
+from contextlib import closing
 
 import mlx.core as mx
 import numpy as np
@@ -13,12 +15,13 @@ import pytest
 import anvil_mlx
 from anvil_mlx import disk_cache
 from anvil_mlx.chat.conversation import Conversation
-from anvil_mlx.engine import Prefill, Text
+from anvil_mlx.engine import Prefill, Request, Text
 from anvil_mlx.native.engine import NativeEngine
 from anvil_mlx.native.sequence import NativeRequest
 
 from .support.command import report, succeeds
 from .support.oracles import relative_error
+from .support.scripted import scripted_engine
 from .support.tiny_models import CACHE_FAMILIES, random_tokens
 
 
@@ -232,3 +235,12 @@ def test_a_second_question_about_a_file_in_a_new_process(tiny, tmp_path):
     assert "a prompt of 1,5" in succeeds("cache").stdout
     succeeds("cache", "clear")
     assert report("cache")["entries"] == []
+
+
+def test_a_cache_that_cannot_be_written_does_not_stop_the_engine(tiny, caplog):
+    with closing(scripted_engine(tiny(), lambda _: 65)) as engine:
+        engine.model.runner.no_tokens = lambda: array("i")
+        for seed in 1, 2:
+            *_, done = engine.generate(Request(random_tokens(300, seed), max_tokens=2))
+            assert done.finish_reason == "length"
+    assert "could not be cached on disk" in caplog.text

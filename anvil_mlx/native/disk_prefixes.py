@@ -89,8 +89,8 @@ class DiskPrefixes:
                 for path, index in indexes.items():
                     if continues(prefix.tokens, index.tokens, index.snapshots):
                         path.unlink(missing_ok=True)
-        except OSError as error:
-            log.warning("A prompt could not be cached on disk: %s.", error.strerror)
+        except (OSError, TypeError) as error:  # a model's cache may hold what JSON cannot
+            log.warning("A prompt could not be cached on disk: %s.", error)
 
     def _write(self, prefix: Prefix) -> None:
         name = f"{self._key}-{hashlib.sha256(prefix.tokens.tobytes()).hexdigest()[:24]}.npz"

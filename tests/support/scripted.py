@@ -1,6 +1,5 @@
 """The real engine over a model that says what it is told to."""
 
-from collections import UserList
 from dataclasses import replace
 
 import numpy as np
@@ -12,18 +11,11 @@ from anvil_mlx.options import ModelOptions
 from anvil_mlx.store.folder import ModelFolder
 
 
-class _Tokens(UserList):
-    """To the engine it is one leaf, as an array would be."""
-
-    def __deepcopy__(self, memo):
-        return _Tokens(self)
-
-
 class _Tape:
     """A cache that holds the tokens themselves."""
 
-    def __init__(self):
-        self.tokens = _Tokens()
+    def __init__(self, tokens):
+        self.tokens = tokens
         self.nbytes = 0
 
     def size(self):
@@ -41,6 +33,7 @@ class ScriptedRunner(Runner):
 
     device = "scripted"
     chunk = 64
+    no_tokens = list
     weights_bytes = 0
 
     def __init__(self, script, vocabulary, lookahead=0):
@@ -51,7 +44,7 @@ class ScriptedRunner(Runner):
         return "scripted"
 
     def new_cache(self, settings):
-        return [_Tape()]
+        return [_Tape(self.no_tokens())]
 
     def forward(self, feeds):
         return [self._forward(feed) for feed in feeds]
@@ -63,7 +56,7 @@ class ScriptedRunner(Runner):
         list(arrays)
 
     def _forward(self, feed):
-        tape = feed.cache[0].tokens.data
+        tape = feed.cache[0].tokens
         tape.extend(np.array(feed.tokens).tolist())
         logits = np.zeros((feed.outputs, self._vocabulary), np.float32)
         for row in range(feed.outputs):
