@@ -115,10 +115,10 @@ def test_pages_are_the_same_on_numpy_and_mlx(kind, dim):
         on_mlx = pages.encode(layout, mx.array(rows), 0, Shaping(*map(mx.array, spec.shaping)))
         assert words.shape == (2, 2, layout.words)
         assert (np.array(on_mlx) != words).mean() < 0.01  # ties
-        decoded = pages.decode(layout, mx.array(words), Shaping(*map(mx.array, spec.shaping)))
-        assert relative_error(decoded, rows) < 2.1 * 2.0 ** -TYPE_BITS[kind] * (
-            1.3 if layout.has_mean else 1
-        )
+        # Shaping raises the plain error to lower the weighted one, so this bound is for none.
+        even = LayerSpec(spec.format, 2, mx.full((2, dim), 1.5)).shaping
+        decoded = pages.decode(layout, pages.encode(layout, mx.array(rows), 0, even), even)
+        assert relative_error(decoded, rows) < 2.1 * 2.0 ** -TYPE_BITS[kind]
 
 
 @pytest.mark.parametrize(("kind", "qjl"), [("turbo2", False), ("turbo4", False), ("turbo3", True)])
