@@ -71,10 +71,11 @@ def fit(model: str | Path, nodes: int | None = None, **options: Any) -> FitRepor
     chosen, files = build(ModelOptions, overlay(source.flags, given)), source.files
     if nodes not in (None, *range(1, 65)):
         raise OptionError(f"--nodes cannot be {nodes!r}: give a whole number from 1 to 64.")
-    splitting = nodes not in (None, 1) and chosen.engine == "auto"
-    route = routing.choose(files, replace(chosen, engine="native") if splitting else chosen)
+    several = nodes not in (None, 1)
+    native_only = several and chosen.engine == "auto"
+    route = routing.choose(files, replace(chosen, engine="native") if native_only else chosen)
     if isinstance(files, GgufModel) and route.engine != "native":
-        if nodes not in (None, 1):
+        if several:
             raise OptionError("--nodes is for the native engine. Leave out --engine.")
         planner = _llama_cpp_planner(files, route, chosen)
     else:
@@ -151,7 +152,6 @@ def _native_planner(source: catalog.Metadata, options: ModelOptions, nodes: int 
     from .gguf_import.repack import repacked_bytes
     from .native import precision, reading
     from .native.blueprint import Blueprint, cache_settings
-    from .native.cluster import hostfile
     from .native.runner import CacheSettings
 
     files, notes, weights = source.files, [], None
@@ -168,7 +168,11 @@ def _native_planner(source: catalog.Metadata, options: ModelOptions, nodes: int 
                 notes.append("With no weight files, the size of quantized weights is an estimate.")
         elif not files.weights_type:
             notes.append("The config names no dtype, so weights are taken to be 16-bit.")
-    nodes = nodes or (len(hostfile.read(options.hostfile).hosts) if options.hostfile else 1)
+    if options.hostfile and not nodes:
+        from .native.cluster import hostfile  # pydantic is slow to import
+
+        nodes = len(hostfile.read(options.hostfile).hosts)
+    nodes = nodes or 1
     blueprint = Blueprint(files, outline, options, weights, nodes=nodes)
     if split := blueprint.split:
         notes.append(

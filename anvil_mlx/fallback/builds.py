@@ -12,8 +12,14 @@ from pathlib import Path
 from ..errors import AnvilError
 from .devices import Device, detect, output_of
 
-_BACKENDS = {"CUDA": "cuda", "ROCm": "hip", "Vulkan": "vulkan", "MTL": "metal", "Metal": "metal"}
-_BACKENDS["RPC"] = "rpc"
+_BACKENDS = {
+    "CUDA": "cuda",
+    "ROCm": "hip",
+    "Vulkan": "vulkan",
+    "MTL": "metal",
+    "Metal": "metal",
+    "RPC": "rpc",
+}
 _TURBO_RELEASES = "https://github.com/AtomicBot-ai/atomic-llama-cpp-turboquant/releases"
 _TURBO_ASSETS = {
     ("linux", "cuda"): "linux-x64-cuda-13.3",

@@ -63,6 +63,7 @@ class Run:
                 yield event
         launch, length = self._engine.launch, len(self.request.tokens) + self.generated
         first, last = (times or [time.perf_counter()])[0], (times or [0.0])[-1]
+        cache_bytes = launch.plan.sizes(length).kv
         yield Done(
             finish_reason=reason or "cancelled",
             prompt_tokens=len(self.request.tokens),
@@ -70,9 +71,9 @@ class Run:
             generated_tokens=self.generated,
             prefill_tps=(self.read - (cached or 0)) / (first - started),
             decode_tps=(self.generated - 1) / (last - first) if last > first else 0.0,
-            cache_bytes=launch.plan.sizes(length).kv,
+            cache_bytes=cache_bytes,
             cache_bytes_f16=launch.f16_plan.sizes(length).kv,
-            cache_bytes_by_rank=[launch.plan.sizes(length).kv],
+            cache_bytes_by_rank=[cache_bytes],
             drafted=self.drafted,
             accepted=self.accepted,
         )
