@@ -63,7 +63,7 @@ def anvil(
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # the default spends a fifth of a start on the imported modules
+    gc.set_threshold(50_000)  # or a start keeps searching the imported modules for cycles
     arguments = sys.argv[1:]
     if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
         arguments.insert(0, "run")

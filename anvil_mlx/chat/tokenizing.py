@@ -1,4 +1,4 @@
-"""Tokenizes only what is new in a conversation. A megabyte takes a second, at every turn."""
+"""Tokenizes only what is new in a conversation. Clients send all of it at every turn."""
 
 from collections import deque
 from collections.abc import Callable, Iterable

@@ -19,9 +19,7 @@ class Shaping(NamedTuple):
     """How one layer's keys are prepared and rounded."""
 
     balances: Array  # float32 (heads, planes, dim): multiply the keys and divide the queries
-    metric: (
-        Array  # float32 (heads, dim, dim), lower triangular: a rotated error e costs |metric e|²
-    )
+    metric: Array  # float32 (heads, dim, dim), a lower triangle W: a rotated error e costs |W e|²
 
 
 def shaping_for(layout: PageLayout, balance: NDArray, emphasis: NDArray) -> Shaping:
