@@ -46,6 +46,7 @@ class Request:
     logprobs: int | None = None  # how many alternatives to report beside each token
     schema: Mapping[str, Any] | None = None  # the answer is JSON that obeys it
     boundaries: Sequence[int] = ()  # lengths at which a later prompt may part from this one
+    chat: str = ""  # the id of the saved chat that it is a turn of: its cached prompts go with that
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Session:
         chat = self.chat
         question = "\n\n".join(filter(None, [*(a.text for a in self.attachments), text]))
         kept = chat.messages[: self.last_question] if self.replacing else chat.messages
-        answer = self._conversation.ask(question, kept[chat.unsent :], chat.system)
+        answer = self._conversation.ask(question, kept[chat.unsent :], chat.system, chat.own_id())
         chat.messages = [*kept, {"role": "user", "content": question}]
         chat.unsent = min(chat.unsent, len(kept))
         if not kept:

@@ -41,6 +41,7 @@ class Answer:
             wishes.logprobs,
             wishes.schema,
             boundaries,
+            wishes.chat,
         )
         self._engine, self._wishes, self._closing = engine, wishes, closing
         self._parser = parser or ReplyParser(None, False)

@@ -1,6 +1,7 @@
 """A chat with a person: how the next answer is asked for."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..engine import Engine
@@ -17,8 +18,13 @@ class Conversation:
         self._template = ChatTemplate(engine)
 
     def ask(
-        self, question: str, earlier: Sequence[Message] = (), system: str | None = None
+        self,
+        question: str,
+        earlier: Sequence[Message] = (),
+        system: str | None = None,
+        chat: str = "",
     ) -> Answer:
+        """`chat` is the id of the saved chat, if there is one."""
         first = [{"role": "system", "content": system}] if system else []
         messages = [*first, *earlier, {"role": "user", "content": question}]
-        return Answer.to_chat(self._template, messages, self._wishes)
+        return Answer.to_chat(self._template, messages, replace(self._wishes, chat=chat))

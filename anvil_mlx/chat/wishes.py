@@ -24,6 +24,7 @@ class Wishes:
     reasoning_budget: int | None = None  # tokens
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     opening: str = ""  # the answer's first words, which the caller has written
+    chat: str = ""  # as in `Request`
 
     @property
     def template_variables(self) -> dict[str, Any]:

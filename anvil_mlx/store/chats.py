@@ -28,12 +28,16 @@ class Chat:
     id: str = field(default_factory=_new_id)
     stamp: int | None = None  # of the file, when it was last read or written here
 
-    def save(self) -> None:
+    def own_id(self) -> str:
         """If another window has changed the file, this goes on as a chat of its own."""
         if _stamp(self.id) != self.stamp:
-            self.id = _new_id()
+            self.id, self.stamp = _new_id(), None
+        return self.id
+
+    def save(self) -> None:
         content = {key: value for key, value in vars(self).items() if key not in ("id", "stamp")}
-        write_atomically(_file(self.id), json.dumps({"version": FORMAT_VERSION} | content).encode())
+        text = json.dumps({"version": FORMAT_VERSION} | content)
+        write_atomically(_file(self.own_id()), text.encode())
         self.stamp = _stamp(self.id)
 
     def markdown(self) -> str:

@@ -63,6 +63,12 @@ def read_each(
     return items, damaged
 
 
+def file_stamp(file: Path) -> tuple[str, int, int, int]:
+    """Changes when the file does. A copy can keep the time of modification, but not the ctime."""
+    status = file.stat()
+    return str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def _digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
 
@@ -142,8 +148,7 @@ class ModelFiles(ABC):
     @property
     def file_identity(self) -> str:
         """Changes when the weights do, without reading them."""
-        present = [file.resolve() for file in self.weight_files if file.exists()]
-        return _digest([(str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in present])
+        return _digest([file_stamp(file) for file in self.weight_files if file.exists()])
 
     @cached_property
     def fingerprint(self) -> str:
