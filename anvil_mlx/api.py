@@ -4,6 +4,7 @@ import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -63,9 +64,10 @@ def load(
         engine = routing.open_llama_cpp(files, route, model_options, _LLAMA_CPP_SLOTS)
         return llama_cpp_model.Model(engine), llama_cpp_model.Tokenizer(engine), *config
     from .native import loader
+    from .native.identity import Changes
     from .native.model import Model
 
-    changes = loader.Changes(tokenizer_config or {}, model_config or {}, adapter_path)
+    changes = Changes(tokenizer_config or {}, model_config or {}, adapter_path)
     loaded = loader.load(files, model_options, changes, route.reason)
     return Model(loaded), loaded.tokenizer, *config
 
@@ -73,21 +75,17 @@ def load(
 def make_prompt_cache(model: Any, tokenizer: Any = None, **options: Any) -> list[Any]:
     """An empty cache: a list with an entry for each layer.
 
-    A model from `load` gives the cache that it was loaded with, unless `options` name other types.
+    A model from `load` gives the cache that it was loaded with, but for what `options` name.
     One from `mlx_lm.load` is calibrated first, on a sample text if its `tokenizer` is given.
     """
     if isinstance(model, llama_cpp_model.Model):
         return model()
-    from .native.blueprint import cache_settings
     from .native.model import Model, adopt
 
     given = parse_options(options, ModelOptions)
-    model_options = build(ModelOptions, given)
-    if not isinstance(model, Model):
-        return adopt(model, model_options, tokenizer)
-    if not given:
-        return model.make_cache()
-    return model.loaded.runner.new_cache(cache_settings(model.loaded.anatomy, model_options))
+    if isinstance(model, Model):
+        return model.make_cache(**given)
+    return adopt(model, build(ModelOptions, given), tokenizer)
 
 
 def stream_generate(
@@ -127,9 +125,14 @@ def stream_generate(
         "prefill_step_size": prefill_step_size,
     }
     started, count, cached = time.perf_counter(), 0, None
-    generation = model.continuation(request, **{name: v for name, v in extras.items() if v})
-    earlier = model.cached_length(prompt_cache) if prompt_cache else 0
-    events = until_stop(generation, texts(stop))
+    given, cut = (
+        {name: v for name, v in extras.items() if v},
+        partial(until_stop, stops=texts(stop)),
+    )
+    if isinstance(model, llama_cpp_model.Model):
+        events = cut(model.continuation(request, **given))
+    else:
+        events = model.continuation(request, cut, **given)
     try:
         for event in events:
             if isinstance(event, Prefill):
@@ -154,8 +157,6 @@ def stream_generate(
                 )
     finally:
         events.close()
-        if prompt_cache:  # without drafts that were accepted and never handed out
-            model.cut_back(prompt_cache, earlier + len(tokens) + count)
 
 
 def generate(model: Any, tokenizer: Any, prompt: Any, verbose: bool = False, **kwargs: Any) -> str:

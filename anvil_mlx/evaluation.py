@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .cache.sequence import SequenceCache
 from .errors import AnvilError
-from .kernels import MAX_STEP
 from .native.baselines import BASELINES
-from .native.divergence import Scores, compare
+from .native.divergence import Scores, compare, scoring_step
 from .native.loader import LoadedModel
-from .native.runner import EXACT, Cache, CacheSettings
+from .native.runner import EXACT, CacheSettings
 from .turboquant.layout import PAGE
 
 FEWEST_TOKENS = 512
@@ -67,8 +67,7 @@ def evaluate(
         raise AnvilError(f"An evaluation needs at least {FEWEST_TOKENS} tokens, and has {length}.")
     settings = {"off": EXACT} | {name: s for name, s in settings.items() if s.compressed}
     rivals = BASELINES if baselines else {}
-    # A step on Metal is another kernel than a chunk. Elsewhere a chunk gives the same, sooner.
-    step = MAX_STEP if runner.kernels(model.settings) == "metal" else PAGE
+    step = scoring_step(runner, model.settings)
     haystack, answers = _needle_tokens(model, source, length)
     done, total = 0, (2 * length + len(haystack)) * (len(settings) + len(rivals))
 
@@ -76,7 +75,7 @@ def evaluate(
         nonlocal done
         progress(done := done + tokens, total)
 
-    def run(tokens: list[int], scored_from: int) -> tuple[list[Scores], list[Cache]]:
+    def run(tokens: list[int], scored_from: int) -> tuple[list[Scores], list[SequenceCache]]:
         caches = [runner.new_cache(s) for s in settings.values()]
         caches += [runner.rounding_cache(rival.rounding) for rival in rivals.values()]
         return compare(runner, tokens, caches, scored_from, step, advance), caches
@@ -84,7 +83,7 @@ def evaluate(
     prose, caches = run(source[:length], length // 2)
     paged = model.anatomy.paged
     values = (length - 1) * sum(2 * layer.heads * layer.dim for layer in paged.values())
-    bits = [8 * sum(cache[i].nbytes for i in paged) / values for cache in caches[: len(settings)]]
+    bits = [8 * sum(c.layers[i].nbytes for i in paged) / values for c in caches[: len(settings)]]
     bits = [16.0, *bits[1:], *(rival.bits for rival in rivals.values())]
     del caches
     recall, _ = run(recall_tokens(source, length), length // 2)

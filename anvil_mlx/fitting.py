@@ -103,7 +103,7 @@ def fit(model: str | Path, nodes: int | None = None, **options: Any) -> FitRepor
             kv_bytes=sizes.kv,
             kv_bytes_f16=planner.f16_bytes(ctx),
             state_bytes=sizes.state,
-            scratch_bytes=sizes.scratch,
+            scratch_bytes=sizes.scratch + sizes.copies,
             total_bytes=sizes.total,
             budget_bytes=own.budget.bytes,
             max_ctx=own.max_ctx(ctx),
@@ -152,6 +152,7 @@ def _native_planner(source: catalog.Metadata, options: ModelOptions, nodes: int 
     from .gguf_import.repack import repacked_bytes
     from .native import precision, reading
     from .native.blueprint import Blueprint, cache_settings
+    from .native.identity import model_key
     from .native.runner import CacheSettings
 
     files, notes, weights = source.files, [], None
@@ -182,8 +183,11 @@ def _native_planner(source: catalog.Metadata, options: ModelOptions, nodes: int 
     anatomy = blueprint.anatomy
     settings = cache_settings(anatomy, options)
     if settings.compressed and not options.explicit_types:
-        if not (known := precision.Record(files, options).choice(settings, blueprint.kernels)):
+        record = precision.Record(blueprint.identity(model_key(files, options)), files.name)
+        if not (known := blueprint.expected(settings, record)):
             notes.append("At the first load, auto may choose a finer cache if the model needs one.")
+        elif blueprint.too_slow_to_measure:
+            notes.append(f"Here auto takes {known.name}: {precision.WHY_SAFE}.")
         settings = known or settings
     if not anatomy.paged:
         notes.append(f"Its cache cannot be compressed: {anatomy.why_not_paged}.")

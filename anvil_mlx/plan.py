@@ -23,10 +23,16 @@ class Sizes(NamedTuple):
     kv: int
     state: int  # of recurrent layers
     scratch: int  # at the peak of a prefill, with Python and its libraries
+    copies: int = 0  # of one sequence: its snapshots, and its state while a step replaces it
 
     @property
     def total(self) -> int:
         return sum(self)
+
+    @property
+    def sequence(self) -> int:
+        """What each running sequence takes."""
+        return self.kv + self.state + self.copies
 
 
 class Plan(NamedTuple):

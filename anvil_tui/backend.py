@@ -4,16 +4,15 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
 from anvil_mlx.activity import Activity, live_state
 from anvil_mlx.chat.answer import Answer
+from anvil_mlx.derived import entries
 from anvil_mlx.engine import Done, Engine, Prefill
 from anvil_mlx.errors import AnvilError
-from anvil_mlx.home import home, write_atomically
 from anvil_mlx.store import open_files
 
 from .session import Session
@@ -100,17 +99,18 @@ class Backend(logging.Handler):
     def _load(self) -> None:
         try:
             files, started = open_files(self._session.entry.path), time.monotonic()
-            record = home() / "load-seconds" / files.file_identity
+            record = entries.Kind.LOAD_TIMES.path(files.file_identity)
             size = sum(file.stat().st_size for file in files.weight_files)
             expected = _USUAL_START_SECONDS + size / _USUAL_BYTES_PER_SECOND
-            with suppress(OSError, ValueError):
-                expected = float(record.read_text())
+            if last := entries.find(record):
+                expected = last.notes["seconds"]
             self._news.put(Loading(expected))
             engine = self._open_engine()
             self._session.use(engine)
             self.engine = engine
             self._news.put(Loaded(engine))
-            write_atomically(record, f"{time.monotonic() - started:.1f}".encode())
+            label = entries.Label(files.name, "how long it takes to load")
+            entries.write(record, label, {"seconds": time.monotonic() - started})
         finally:
             self._ready.set()
 

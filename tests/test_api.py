@@ -16,8 +16,8 @@ from mlx_lm.sample_utils import make_logits_processors, make_sampler
 import anvil_mlx
 from anvil_mlx import generate, load, make_prompt_cache, stream_generate
 
-from .support.oracles import feed, kl_divergence
-from .support.tiny_models import random_tokens
+from .support.oracles import feed, kl_divergence, relative_error
+from .support.tiny_models import CACHE_FAMILIES, random_tokens
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
@@ -114,3 +114,54 @@ def test_smollm_loses_little_even_with_outlier_keys(smollm, tmp_path):
         losses.append(kl_divergence(exact, packed))
     assert 0 < losses[0] < 0.008
     assert losses[1] < 1.5 * losses[0]
+
+
+@pytest.mark.parametrize("architecture", CACHE_FAMILIES)
+@pytest.mark.parametrize("ending", ["close", "reuse", "limit"])
+def test_an_unfinished_stream_leaves_its_cache_as_it_was_read(tiny, architecture, ending):
+    model, tokenizer = load(tiny(architecture), preset="off")
+    tokenizer.eos_token_ids, cache, prompt = (), make_prompt_cache(model), random_tokens(20) * 3
+    stream = stream_generate(
+        model, tokenizer, prompt, 3 if ending == "limit" else 99, prompt_cache=cache
+    )
+    said = [next(stream).token for _ in range(2)]
+    generate(model, tokenizer, "other", max_tokens=10)
+    if ending != "reuse":
+        stream.close()
+    got = [feed(model, [70], cache, [1])]
+    if ending == "reuse":
+        with pytest.raises(anvil_mlx.AnvilError, match="used elsewhere"):
+            next(stream)
+    got.append(feed(model, [71], cache, [1]))
+    expected = feed(model, [*prompt, *said, 70, 71], None, [99])[-2:]
+    assert relative_error(np.concatenate(got), expected) < 2e-3
+
+
+def test_a_cache_keeps_the_settings_that_its_options_do_not_name(tiny):
+    model, _ = load(tiny(), type_k="q8_0", type_v="turbo4")
+
+    def settings(**options):
+        spec = make_prompt_cache(model, **options)[0].spec
+        return spec.format.type_k, spec.format.type_v, spec.skip_budget > 0
+
+    assert settings(sparse_v=False) == ("q8_0", "turbo4", False)
+    assert settings(type_v="turbo3") == ("q8_0", "turbo3", True)
+    assert settings(preset="recommended") == ("turbo4", "turbo3", True)
+
+
+def test_streams_with_different_presets_can_be_read_in_turns(tiny):
+    model, tokenizer = load(tiny(), kernels="cpu")
+
+    def streams():
+        caches = [make_prompt_cache(model, preset=preset) for preset in ("max", "off")]
+        prompt = random_tokens(150)
+        return [
+            (
+                part.token
+                for part in stream_generate(model, tokenizer, prompt, 9, prompt_cache=cache)
+            )
+            for cache in (*caches, None)
+        ]
+
+    alone = list(map(list, streams()))
+    assert list(zip(*streams(), strict=True)) == list(zip(*alone, strict=True))

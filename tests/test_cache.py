@@ -101,12 +101,12 @@ def test_a_trim_to_any_length_never_quantizes_twice(length):
     )
 
 
-def test_a_checkpoint_comes_back_exactly():
+def test_a_snapshot_comes_back_exactly():
     layer = Layer().feed(150)
-    checkpoint = layer.cache.checkpoint()
-    layer.feed(300).cache.restore(checkpoint)
+    snapshot = layer.cache.snapshot()
+    layer.feed(300).cache.restore(snapshot)
     assert layer.error(8) < 1e-5
-    layer.feed(200).cache.restore(checkpoint)
+    layer.feed(200).cache.restore(snapshot)
     assert layer.error(100) < 1e-5
 
 

@@ -152,9 +152,11 @@ def test_sequences_in_one_pass_do_not_disturb_each_other(tiny):
     alone = [feed(model, prompt, model.make_cache(), [400]) for prompt in prompts]
     feeds = []
     for prompt, new in zip(prompts, (1, 3, 2, 150), strict=True):
-        feeds.append(Feed(prompt[-new:], model.make_cache(), min(new, 2)))
+        feeds.append(
+            Feed(prompt[-new:], model.loaded.runner.adopt(model.make_cache()), min(new, 2))
+        )
         if prompt[:-new]:
-            feed(model, prompt[:-new], feeds[-1].cache, [400])
+            feed(model, prompt[:-new], feeds[-1].cache.for_model, [400])
     for got, expected in zip(model.loaded.runner.forward(feeds), alone, strict=True):
         assert relative_error(got, expected[-len(got) :]) < 1e-3
 

@@ -68,7 +68,7 @@ def test_predicted_bytes_are_the_real_ones(tiny, architecture, preset):
 
 
 def test_a_long_context_hybrid(config_only):
-    plan = fit(config_only(), ctx="256k", memory="64GB")
+    plan = fit(config_only(), ctx="256k", memory="64GB", preset="recommended")
     assert plan.kv_bytes_f16 == plan.presets["off"].kv_bytes == 16 * GIB
     assert plan.kv_bytes_f16 / plan.kv_bytes >= 4.25
     assert plan.kv_bytes_f16 / plan.presets["max"].kv_bytes >= 5.9
@@ -77,7 +77,9 @@ def test_a_long_context_hybrid(config_only):
     assert plan.layers == {"recurrent": 48, "compressed": 16}
     assert (plan.verdict, plan.fits_with_turboquant) == ("turboquant+", True)
     assert fit(config_only(), ctx=4096, memory="64GB").verdict == "fits"
-    assert fit(config_only(), ctx="256k", memory="24GB", weights="q4").fits_with_turboquant
+    assert fit(
+        config_only(), ctx="256k", memory="24GB", weights="q4", kernels="metal"
+    ).fits_with_turboquant
 
 
 def test_every_expert_counts(config_only):

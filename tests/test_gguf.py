@@ -1,8 +1,6 @@
 """GGUF files: reading, pulling, and running them on the native engine, against llama.cpp."""
 
 import io
-import shutil
-from types import SimpleNamespace
 
 import gguf
 import mlx.core as mx
@@ -14,7 +12,7 @@ from hypothesis import strategies as st
 from anvil_mlx import generate, load, routing
 from anvil_mlx.bench.contenders import LlamaCpp
 from anvil_mlx.errors import AnvilError
-from anvil_mlx.gguf_import import blocks, repack, tokenizer
+from anvil_mlx.gguf_import import blocks, tokenizer
 from anvil_mlx.native.calibration import sample_text
 from anvil_mlx.options import ModelOptions
 from anvil_mlx.store.gguf_header import read_header
@@ -124,24 +122,6 @@ def test_a_mac_runs_the_flagships_kind_of_file_natively(monkeypatch):
     kind = model.architecture, model.metadata["tokenizer.ggml.pre"], model.main_type
     assert kind == ("qwen35moe", "qwen35", "Q8_0")
     assert routing.choose(model, ModelOptions())[:2] == ("native", "Apple Silicon")
-
-
-def test_a_file_is_repacked_once_and_the_copy_can_be_cleared(tiny_gguf):
-    def run():
-        return succeeds("run", tiny_gguf, "-p", "hi", "--max-tokens", 4, "--preset", "off")
-
-    first, second = run(), run()
-    assert "Repacking" in first.stderr and "Repacking" not in second.stderr
-    assert first.stdout == second.stdout
-    assert "Tiny-Q8_0" in succeeds("cache").stdout
-    succeeds("cache", "--clear")
-    assert "Repacking" in run().stderr
-
-
-def test_repacking_checks_the_disk_first(tiny_gguf, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    with pytest.raises(AnvilError, match="of disk"):
-        repack.repacked(GgufModel(tiny_gguf))
 
 
 def test_pull_picks_one_quantization_whole(hub, tiny_gguf, shards):

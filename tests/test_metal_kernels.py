@@ -246,8 +246,8 @@ def test_a_failed_self_check_falls_back_or_is_an_error(
         model, _ = anvil_mlx.load(tiny(), preset="recommended")
     assert model.info.kernels == "reference"
     assert (
-        model.loaded.plan.sizes(4096).scratch
-        == anvil_mlx.fit(tiny(), kernels="reference").scratch_bytes
+        model.loaded.plan.sizes(4096).total
+        == anvil_mlx.fit(tiny(), kernels="reference", preset="recommended").total_bytes
     )
     assert "failed their self-check" in caplog.text
 
@@ -258,9 +258,29 @@ def test_a_verdict_is_kept_until_the_machine_changes(host, monkeypatch):
     host.launches.clear()
     assert selfcheck.verdict(variant).failure is None
     assert not host.launches
-    monkeypatch.setattr(selfcheck, "source_hash", lambda: "edited")
+    monkeypatch.setattr(selfcheck, "source_key", lambda *_: "edited")
     selfcheck.verdict(variant)
     assert host.launches
+
+
+def test_a_passing_error_is_not_kept_and_both_look_ups_are_checked(monkeypatch):
+    class Kernels(ReferenceKernels):
+        busy = True
+
+        def __init__(self, by_magnitude):
+            self.gain = 1.1 if by_magnitude else 1
+
+        def attend(self, *inputs):
+            if Kernels.busy:
+                raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory")
+            return super().attend(*inputs) * self.gain
+
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(selfcheck, "MetalKernels", Kernels)
+    variant = selfcheck.Variant(PageFormat("turbo4", "turbo3", 32), 2, "float32")
+    assert "Insufficient Memory" in selfcheck.verdict(variant).failure
+    Kernels.busy = False
+    assert "by magnitude is off by 10" in selfcheck.verdict(variant).failure
 
 
 @pytest.mark.parametrize(

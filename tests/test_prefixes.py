@@ -13,11 +13,10 @@ import numpy as np
 import pytest
 
 import anvil_mlx
-from anvil_mlx import disk_cache
 from anvil_mlx.chat.conversation import Conversation
+from anvil_mlx.derived import entries, upkeep
 from anvil_mlx.engine import Prefill, Request, Text
 from anvil_mlx.native.engine import NativeEngine
-from anvil_mlx.native.sequence import NativeRequest
 
 from .support.command import report, succeeds
 from .support.oracles import relative_error
@@ -31,8 +30,12 @@ def engine_for(folder, slots=1, **options):
     return NativeEngine(loaded, slots)
 
 
+def prompts_on_disk():
+    return upkeep.stored(entries.Kind.PROMPTS)
+
+
 def start(engine, prompt, count=4, **more):
-    return engine.generate(NativeRequest(prompt, max_tokens=count, keep_logits=True, **more))
+    return engine.run(engine.sequence(Request(prompt, max_tokens=count, **more), keep_logits=True))
 
 
 def finish(generation):
@@ -138,7 +141,7 @@ def test_sequences_take_turns_when_memory_is_short(tiny):
 
 def test_nothing_but_the_cache_grows_with_the_steps(tiny):
     engine, sizes = engine_for(tiny("qwen3_5"), preset="off"), []
-    for index, _ in enumerate(engine.generate(NativeRequest([65, 66], max_tokens=250))):
+    for index, _ in enumerate(engine.generate(Request([65, 66], max_tokens=250))):
         if index in (50, 240):
             mx.synchronize()
             sizes.append(mx.get_active_memory())
@@ -152,7 +155,7 @@ def test_nothing_but_the_cache_grows_with_the_steps(tiny):
 def test_a_prefix_survives_a_restart(tiny, architecture, dtype):
     folder, prompt = tiny(architecture, dtype=dtype), random_tokens(400)
     first, _ = finish(start(engine_for(folder, disk_cache="1GB"), prompt))
-    (file,) = disk_cache.prompts_folder().iterdir()
+    (file,) = entries.Kind.PROMPTS.folder.iterdir()
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     again, done = finish(start(engine_for(folder, disk_cache="1GB"), prompt))
     np.testing.assert_array_equal(again, first)
@@ -169,7 +172,7 @@ def test_a_prefix_survives_a_restart(tiny, architecture, dtype):
 def test_a_damaged_entry_is_a_miss(tiny, where):
     prompt = random_tokens(400)
     first, _ = finish(start(engine_for(tiny(), disk_cache="1GB"), prompt))
-    (file,) = disk_cache.prompts_folder().iterdir()
+    (file,) = entries.Kind.PROMPTS.folder.iterdir()
     content = bytearray(file.read_bytes())
     if where is None:
         del content[len(content) // 2 :]
@@ -187,36 +190,36 @@ def test_one_cap_covers_every_model_and_type(tiny):
         engine = engine_for(folder, disk_cache="1MB", preset=preset)
         for seed in range(6):
             finish(start(engine, random_tokens(300, seed)))
-            assert 0 < sum(entry["bytes"] for entry in disk_cache.describe()) <= 2**20
-    assert {entry["model"] for entry in disk_cache.describe()} == {"tiny-qwen2"}
+            assert 0 < sum(item.bytes for item in prompts_on_disk()) <= 2**20
+    assert {item.entry.label.model for item in prompts_on_disk()} == {"tiny-qwen2"}
 
 
 def test_a_growing_conversation_is_one_entry_and_is_seldom_written(tiny, monkeypatch):
-    written, writing = [], disk_cache.writing
-    monkeypatch.setattr(disk_cache, "writing", lambda name: written.append(name) or writing(name))
     engine, tokens = engine_for(tiny(), disk_cache="1GB"), random_tokens(3000)
+    written, write = [], entries.write
+    monkeypatch.setattr(entries, "write", lambda *given: written.append(1) or write(*given))
     for length in range(1000, 3000, 50):
         finish(start(engine, tokens[:length]))
-    assert len(written) <= 6
-    assert len(disk_cache.describe()) == 1
+    assert 1 < len(written) <= 6
+    assert len(prompts_on_disk()) == 1
 
 
 def test_a_kill_during_a_write_loses_only_that_entry(tiny):
     prompt = random_tokens(400)
     finish(start(engine_for(tiny(), disk_cache="1GB"), prompt))
     script = (
-        "import os, sys, anvil_mlx, numpy\n"
+        "import os, sys, anvil_mlx, pathlib\n"
         "model, tokenizer = anvil_mlx.load(sys.argv[1], preset='recommended', disk_cache='1GB')\n"
-        "numpy.lib.format.write_array = lambda *_: os.kill(os.getpid(), 9)\n"
+        "pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)\n"
         "anvil_mlx.generate(model, tokenizer, [70] * 400, max_tokens=1)"
     )
     assert (
         subprocess.run([sys.executable, "-c", script, tiny()], env=os.environ).returncode
         == -signal.SIGKILL
     )
-    assert len(list(disk_cache.prompts_folder().iterdir())) == 2
+    assert len(list(entries.Kind.PROMPTS.folder.iterdir())) == 2
     assert finish(start(engine_for(tiny(), disk_cache="1GB"), prompt))[1].cached_tokens == 399
-    assert len(list(disk_cache.prompts_folder().iterdir())) == 1
+    assert len(list(entries.Kind.PROMPTS.folder.iterdir())) == 1
 
 
 def test_a_second_question_about_a_file_in_a_new_process(tiny, tmp_path):
@@ -233,8 +236,6 @@ def test_a_second_question_about_a_file_in_a_new_process(tiny, tmp_path):
         0,
     )
     assert "a prompt of 1,5" in succeeds("cache").stdout
-    succeeds("cache", "clear")
-    assert report("cache")["entries"] == []
 
 
 def test_a_cache_that_cannot_be_written_does_not_stop_the_engine(tiny, caplog):

@@ -1,7 +1,10 @@
 """eval, the auto preset and QJL."""
 
+import itertools
 import logging
+import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -10,8 +13,12 @@ from mlx_lm.models.cache import QuantizedKVCache
 
 import anvil_mlx
 from anvil_mlx import evaluation
+from anvil_mlx.derived import entries, upkeep
+from anvil_mlx.metal_kernels import selfcheck
 from anvil_mlx.native import precision
 from anvil_mlx.native.baselines import BASELINES
+from anvil_mlx.native.blueprint import Blueprint
+from anvil_mlx.native.cpu_runner import CpuRunner
 from anvil_mlx.native.divergence import compare
 from anvil_mlx.native.runner import EXACT, CacheSettings
 from anvil_mlx.turboquant import pages
@@ -39,7 +46,7 @@ def test_auto_keeps_recommended_on_smollm_and_measures_once(smollm, caplog, monk
         info = anvil_mlx.load(smollm, kernels="cpu")[0].info
     assert (info.type_k, info.type_v) == ("turbo4", "turbo3")
     assert "auto chose turbo4/turbo3: it loses little" in caplog.text
-    monkeypatch.delattr(precision, "compare")
+    monkeypatch.delattr(precision, "predictions")
     assert anvil_mlx.load(smollm, kernels="cpu")[0].info == info
 
 
@@ -61,10 +68,52 @@ def test_a_harmful_setting_is_obeyed_with_its_measured_loss(sensitive, caplog):
     assert "turbo3/turbo2 cache changes this model's answers (KL divergence 0." in caplog.text
 
 
-def test_auto_plays_safe_where_measuring_is_too_slow(tiny, monkeypatch):
-    monkeypatch.setattr(precision, "_MOST_SECONDS", 0)
+def test_auto_measures_however_slow_the_model_with_one_exact_pass(sensitive, monkeypatch, caplog):
+    clock, made, new_cache = itertools.count(0, 100), [], CpuRunner.new_cache
+    monkeypatch.setattr(precision, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(CpuRunner, "new_cache", lambda r, s: made.append(s) or new_cache(r, s))
+    with caplog.at_level(logging.INFO):
+        info = anvil_mlx.load(sensitive)[0].info
+    assert "Measuring a turbo4/turbo3 cache: 100%" in caplog.text
+    assert len(set(made) - {EXACT}) > 1 and made[-1].type_k == info.type_k
+    assert made.count(EXACT) == 3  # for the calibration, the exact pass and the noise
+
+
+def test_on_mlxs_cpu_backend_auto_is_safe_says_so_and_stores_no_verdict(tiny, caplog):
     info = anvil_mlx.load(tiny(), kernels="reference")[0].info
     assert (info.type_k, info.type_v) == ("q8_0", "turbo4")
+    assert "auto chose q8_0/turbo4 for this run" in caplog.text
+    assert anvil_mlx.fit(tiny(), kernels="reference").type_k == "q8_0"
+    kept = [item.entry.label.holds for item in upkeep.stored(entries.Kind.CALIBRATIONS)]
+    assert kept == ["a calibration"]
+    assert anvil_mlx.load(tiny(), kernels="cpu")[0].info.type_k == "turbo4"
+
+
+def test_auto_allows_for_a_models_own_noise(tiny, tmp_path, monkeypatch):
+    """Loud experts behind a router that nearly ties: any rounding at all changes the answer."""
+    folder = shutil.copytree(tiny("gpt_oss", dtype="bfloat16"), tmp_path / "flipping")
+    tensors = mx.load(file := str(folder / "model.safetensors"))
+    for name, tensor in tensors.items():
+        if "router" in name:
+            tensors[name] = tensor[:1] + tensor / 100
+        elif "down_proj" in name or "lm_head" in name:
+            tensors[name] = tensor * 4
+    mx.eval(tensors)
+    mx.save_safetensors(file, tensors)
+    monkeypatch.setattr(Blueprint, "too_slow_to_measure", False)
+    loaded = anvil_mlx.load(folder)[0].loaded
+    assert loaded.settings.compressed
+    caches = map(loaded.runner.new_cache, (EXACT, CacheSettings(*precision.LADDER[-1])))
+    finest = compare(loaded.runner, random_tokens(300), list(caches), 100)[1]
+    assert finest.divergence.mean() > precision.BUDGET
+
+
+def test_on_metal_auto_measures_through_the_decoding_kernels(host, tiny, monkeypatch):
+    host.mode = "fast"
+    monkeypatch.setattr(precision, "_SAMPLE_TOKENS", 64)
+    monkeypatch.setattr(selfcheck, "verdict", lambda _: selfcheck.Verdict(None))
+    assert anvil_mlx.load(tiny(), kernels="metal")[0].info.type_k == "turbo4"
+    assert any(launch.name.startswith("anvil_packed") for launch in host.launches)
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
@@ -73,7 +122,9 @@ def test_scores_are_those_of_decoding_a_token_at_a_time(tiny, kernels):
     runner, tokens = model.loaded.runner, random_tokens(240)
     settings = EXACT, model.loaded.settings
     _, scores = compare(runner, tokens, list(map(runner.new_cache, settings)), scored_from=120)
-    exact, packed = (feed(model, tokens[:-1], runner.new_cache(s), [1])[120:] for s in settings)
+    exact, packed = (
+        feed(model, tokens[:-1], runner.new_cache(s).for_model, [1])[120:] for s in settings
+    )
     assert scores.divergence.mean() == pytest.approx(kl_divergence(exact, packed), 0.03)
     likelihood = log_softmax(packed)[np.arange(119), tokens[121:]]
     assert np.abs(scores.log_likelihood - likelihood).mean() < 0.01

@@ -219,7 +219,7 @@ def check_head(loaded, name):
     expected = json.loads((GOLDEN / name / "expected.json").read_text())
     (head,), cache = loaded.drafters, loaded.runner.new_cache(loaded.settings)
     list(all_logits(loaded.runner, expected["tokens"][:-1], cache, step=10))
-    token, hidden = mx.array([expected["tokens"][-1:]]), cache[-1][0]
+    token, hidden = mx.array([expected["tokens"][-1:]]), cache.mtp.hidden
     for row in np.array(expected["logits"]):
         logits, hidden = head.step(cache, token, hidden)
         scored = row > row.min() if "centroids" in name else row < np.inf

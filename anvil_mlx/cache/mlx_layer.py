@@ -1,6 +1,8 @@
-"""A paged cache that mlx-lm's models can write to."""
+"""Layers' caches on MLX: what a runner there asks of each, and the paged one."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
@@ -8,9 +10,34 @@ from ..errors import AnvilError
 from ..kernels import Kernels, LayerSpec, Window, exact_shift
 from ..turboquant.arrays import to_float16
 from .paged import PagedCache
+from .rows import NO_KEYS, BatchedAttention
+from .sequence import LayerCache
 
-# A pipelined model makes its last cache's `keys` wait for what it sends to the next rank.
-NO_KEYS = mx.array([])
+Replay = Iterator[list[mx.array]]  # each recurrent layer's state, without the rejected tokens
+
+
+class MlxLayer(LayerCache):
+    """A layer's cache in an mlx-lm model. The defaults are those of attention."""
+
+    for_model: Any = None
+
+    def join(self, layers: Sequence["MlxLayer"], offsets: mx.array) -> object:
+        """One cache for a batched step of `layers`, which are this layer of each sequence."""
+        return BatchedAttention([layer.for_model for layer in layers], offsets)
+
+    def take_row(self, joined: Any, row: int) -> None:
+        """After that step."""
+
+    def end_chunk(self) -> None:
+        """After a chunk of a prompt."""
+
+    def roll_back(self, count: int, replay: Replay) -> None:
+        """Take the last `count` tokens of the last step back out, exactly."""
+        self.trim(count)
+
+    def as_last_token_saw_it(self) -> tuple[object, object]:
+        """Keys and values for one more query, which adds none of its own."""
+        raise NotImplementedError
 
 
 class UnsupportedAttentionError(AnvilError):
@@ -34,7 +61,7 @@ class PackedKV:
         return 1, window.spec.heads, window.start + window.length, window.spec.format.dim
 
 
-class MlxLayerCache(PagedCache):
+class MlxLayerCache(PagedCache, MlxLayer):
     """mlx-lm treats a cache with `bits` as its own quantized one: never add that attribute."""
 
     def __init__(self, spec: LayerSpec, dtype: mx.Dtype, kernels: Kernels) -> None:
@@ -65,9 +92,12 @@ class MlxLayerCache(PagedCache):
         return packed, packed
 
     def as_last_token_saw_it(self) -> tuple[PackedKV, PackedKV]:
-        """For one more query, which adds no key of its own."""
         window = Window(self.spec, self.buffers, self.offset - 1, 1, self._tail_page, range(0))
         return (PackedKV(window, self._kernels, self._model_dtype),) * 2
+
+    def compact(self) -> None:
+        super().compact()
+        mx.async_eval(self.buffers.arrays)
 
     def make_mask(
         self, length: int, return_array: bool = False, window_size: int | None = None

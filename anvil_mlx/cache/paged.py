@@ -16,7 +16,6 @@ from ..kernels import MAX_STEP, Buffers, LayerSpec, Window, exact_shift
 from ..turboquant import pages
 from ..turboquant.arrays import Array, namespace
 from ..turboquant.layout import HEAD, PAGE, TAIL, pages_seen_from
-from .own import OwnCache
 from .sizes import exact_rows, page_capacity
 
 
@@ -29,7 +28,7 @@ class _CutPage(NamedTuple):
     value_words: Array
 
 
-class Checkpoint(NamedTuple):
+class Snapshot(NamedTuple):
     """What later tokens destroy. Pages are not in it: they never change once sealed."""
 
     offset: int
@@ -40,13 +39,15 @@ class Checkpoint(NamedTuple):
     exact_values: Array
 
 
-class PagedCache(OwnCache):
+class PagedCache:
     """A forward pass calls `open`, writes its rows, encodes the pages due, and calls `close`."""
+
+    offset = 0
+    always_rewinds = True
 
     def __init__(self, spec: LayerSpec, dtype: Any) -> None:
         """`dtype` is that of the exact rows. `spec.balance` decides between NumPy and MLX."""
         self.spec = spec
-        self.offset = 0
         self._tail_page = 0
         self._sealed = 0
         self._cut: _CutPage | None = None
@@ -57,6 +58,10 @@ class PagedCache(OwnCache):
             xp.zeros((heads, exact_rows(), page_format.dim), dtype),
             xp.zeros((heads, exact_rows(), page_format.dim), dtype),
         )
+
+    @property
+    def for_model(self) -> Self:
+        return self
 
     @property
     def nbytes(self) -> int:
@@ -71,6 +76,10 @@ class PagedCache(OwnCache):
         needed = pages_seen_from(tokens - 1)
         if needed > self.buffers.key_pages.shape[1]:
             self._resize_pages(page_capacity(needed))
+
+    def compact(self) -> None:
+        if self.buffers.key_pages.shape[1] > page_capacity(self._sealed + 1):
+            self._resize_pages(page_capacity(self._sealed))
 
     def open(self, length: int) -> Window:
         """Make room for `length` more tokens."""
@@ -116,31 +125,29 @@ class PagedCache(OwnCache):
             return length
         return max(length - TAIL, 0) // PAGE * PAGE
 
-    def checkpoint(self) -> Checkpoint:
+    def snapshot(self) -> Snapshot:
         exact = copy.copy(self.buffers.exact_keys), copy.copy(self.buffers.exact_values)
-        return Checkpoint(self.offset, self._tail_page, self._sealed, self._cut, *exact)
+        return Snapshot(self.offset, self._tail_page, self._sealed, self._cut, *exact)
 
-    def restore(self, checkpoint: Sequence[Any]) -> None:
-        self.offset, self._tail_page, self._sealed, self._cut, keys, values = checkpoint
+    def restore(self, snapshot: Sequence[Any]) -> None:
+        self.offset, self._tail_page, self._sealed, cut, keys, values = snapshot
+        self._cut = cut and _CutPage(*cut)
         self.buffers = replace(
             self.buffers, exact_keys=copy.copy(keys), exact_values=copy.copy(values)
         )
 
-    def contents(self) -> list[Any]:
-        """All that it holds, for `fill`."""
-        sealed = [side[:, : self._sealed] for side in self.buffers.arrays[:2]]
-        return [*sealed, *self.checkpoint()]
+    def save(self) -> list[Any]:
+        return [self.buffers.key_pages, self.buffers.value_pages, *self.snapshot()]
 
-    def fill(self, contents: list[Any]) -> None:
-        key_pages, value_pages, *checkpoint = contents
+    def load(self, saved: list[Any]) -> None:
+        key_pages, value_pages, *snapshot = saved
         self.buffers = replace(self.buffers, key_pages=key_pages, value_pages=value_pages)
-        self.restore(checkpoint)
-        self._resize_pages(page_capacity(self._sealed))
+        self.restore(snapshot)
 
     def branch(self, length: int) -> Self:
         """It has no pages beyond `length`."""
         twin = copy.copy(self)
-        twin.restore(self.checkpoint())
+        twin.restore(self.snapshot())
         twin._sealed = min(self._sealed, length // PAGE + 1)
         twin._resize_pages(page_capacity(twin._sealed))
         return twin

@@ -21,7 +21,12 @@ def layer_bytes(page_format: PageFormat, heads: int, tokens: int) -> int:
     """What one layer's cache holds at `tokens`."""
     pages = page_capacity(pages_seen_from(tokens - 1))
     page_bytes = 4 * (page_format.keys.words + page_format.values.words)
-    return heads * (pages * page_bytes + exact_rows() * page_format.dim * 2 * 2)
+    return heads * pages * page_bytes + exact_bytes(page_format.dim, heads)
+
+
+def exact_bytes(dim: int, heads: int) -> int:
+    """Of one layer's exact head and tail, which is what a snapshot copies."""
+    return heads * exact_rows() * dim * 2 * 2
 
 
 def _round_up(value: int, step: int) -> int:

@@ -1,27 +1,35 @@
 """Joins `vector` code to numba, and keeps what is compiled on disk."""
 
-import hashlib
 import inspect
+import pickle
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import llvmlite
+import numba
 import numpy as np
-from numba import cfunc, njit, types
+from numba import njit, types
+from numba.core import serialize
+from numba.core.caching import NullCache
+from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
 from numba.extending import intrinsic
 from numpy.typing import DTypeLike, NDArray
 
+from ..derived import entries
+from ..derived.keys import key, source_key
 from .target import TARGET
 from .vector import F32, Pointer, Value, current_builder
 
-# numba only notices edits to the file that defines a function, and kernels span several.
-_PACKAGE = Path(__file__).parents[1]
-_SOURCES = sorted([*_PACKAGE.glob("cpu_kernels/*.py"), *_PACKAGE.glob("turboquant/*.py")])
-_SOURCE_HASH = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:10]
+_SOURCE_KEY = source_key("cpu_kernels", "turboquant", "kernels.py", "cache_types.py")
+_TOOLS = sys.version, numba.__version__, llvmlite.__version__, np.__version__
 
 # (address of the arguments, tokens in the batch, task, tasks, thread)
-_TASK_SIGNATURE = types.void(*[types.int64] * 5)
-_OPTIONS = {"cache": True, "error_model": "numpy", "_nrt": False}
+_TASK_SIGNATURE = (types.int64,) * 5, types.void
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
 def emitter(emit: Callable[..., Value | None]) -> Any:
@@ -74,20 +82,51 @@ def read_record(_: Any, record_class: Any, address: Any, index: Any) -> Any:
     return record(record_class, types.int64, types.int64), generate
 
 
+class _StoredCode(NullCache):
+    """In place of numba's own cache, which trusts its files and sees edits to only one source."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._name = f"{function.__module__}.{function.__name__}"
+
+    def load_overload(self, signature: object, context: Any) -> CompileResult | None:
+        context.refresh()
+        with suppress(entries.DamagedError):
+            if entry := entries.find(self._path(signature, context)):
+                return CompileResult._rebuild(context, *pickle.loads(entry.read()))
+        return None
+
+    def save_overload(self, signature: object, result: CompileResult) -> None:
+        path, code = self._path(signature, result.target_context), serialize.dumps(result._reduce())
+        entries.write(path, entries.Label("any", self._name), {}, [code])
+
+    def _path(self, signature: object, context: Any) -> Path:
+        processor = context.codegen().magic_tuple()
+        return entries.Kind.KERNELS.path(key(self._name, str(signature), processor, _TOOLS))
+
+
 def _named(function: Callable[..., Any], variant: tuple[Any, ...]) -> Callable[..., Any]:
-    parts = function.__name__, *variant, TARGET, _SOURCE_HASH
+    parts = function.__name__, *variant, TARGET, _SOURCE_KEY
     function.__name__ = function.__qualname__ = "_".join(map(str, parts)).replace(" ", "_")
     return function
 
 
-def task(*variant: Any) -> Callable[[Callable[..., None]], Any]:
+def task(*variant: Any) -> Callable[[Callable[..., None]], CFunc]:
     """Compile a function that the thread pool can run. `variant` tells closures apart."""
-    return lambda function: cfunc(_TASK_SIGNATURE, **_OPTIONS)(_named(function, variant))
+
+    def compile_now(function: Callable[..., None]) -> CFunc:
+        kernel = CFunc(_named(function, variant), _TASK_SIGNATURE, {}, dict(_OPTIONS))
+        kernel._cache = _StoredCode(function)
+        kernel.compile()
+        return kernel
+
+    return compile_now
 
 
 def compiled(function: Callable[..., Any], *variant: Any) -> Any:
     """Compile a function that Python calls. It runs without the GIL."""
-    return njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(_named(function, variant))
+    dispatcher = njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(_named(function, variant))
+    dispatcher._cache = _StoredCode(function)
+    return dispatcher
 
 
 def allocate(shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray:

@@ -1,19 +1,22 @@
 """Repacks a GGUF once, a tensor at a time, and keeps the copy."""
 
+import errno
 import json
 import logging
 import math
 import shutil
+import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
-from ..disk_cache import repacked_folder
-from ..errors import AnvilError
+from ..derived import folders
+from ..derived.entries import Kind, Label
+from ..derived.keys import key, source_key
 from ..store.folder import ModelFolder
 from ..store.gguf_header import Tensor
 from ..store.gguf_model import NATIVE_ARCHITECTURES, GgufModel
@@ -22,7 +25,7 @@ from . import blocks, names, tokenizer
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+_SOURCES = "gguf_import", "affine.py", "store/gguf_model.py", "store/gguf_header.py"
 _SLICE_BYTES = 2**21  # of a tensor, that are unpacked at a time
 _SPARE_DISK = 2**28
 
@@ -64,49 +67,60 @@ def repacked_bytes(model: GgufModel) -> int:
     )
 
 
+class UnsavedRepack(ModelFolder):
+    """A repack that cannot be kept. Its small files are temporary, and its weights in memory."""
+
+    def __init__(self, model: GgufModel) -> None:
+        self._model, self._folder = model, tempfile.TemporaryDirectory(prefix="anvil-")
+        super().__init__(Path(self._folder.name))
+        _write_small_files(model, self.path)
+
+    def check(self) -> None:
+        self._model.check()
+
+    def arrays(self, named: str = "") -> Iterator[tuple[_Part, NDArray]]:
+        """The tensors whose names hold `named`, converted as they are read."""
+        return _converted(self._model, named)
+
+
 def repacked(model: GgufModel) -> ModelFolder:
-    folder = repacked_folder() / f"{model.file_identity}.v{FORMAT_VERSION}"
-    repacked_folder().mkdir(parents=True, exist_ok=True)
-    with FileLock(repacked_folder() / ".lock"):
-        try:
-            ModelFolder(folder).check()
-            (folder / "config.json").touch()
-        except AnvilError:  # there is none, or it is damaged
-            shutil.rmtree(folder, ignore_errors=True)
-            _repack(model, folder)
-    return ModelFolder(folder)
+    model.check()
+    name = key(model.file_identity, model.name, source_key(*_SOURCES))
+    label, source = Label(model.name, "repacked weights"), model.path.resolve()
+    try:
+        build = partial(_repack, model)
+        return ModelFolder(folders.remembered(Kind.REPACKS, name, label, source, build))
+    except OSError as error:
+        log.warning(
+            "A repacked copy of %s cannot be kept in %s: %s. It is converted in memory instead.",
+            model.name, Kind.REPACKS.folder, error.strerror,
+        )  # fmt: skip
+        return UnsavedRepack(model)
 
 
 def _repack(model: GgufModel, folder: Path) -> None:
-    model.check()
-    partial = repacked_folder() / "partial"  # the lock is held, so one that exists is a dead run's
-    shutil.rmtree(partial, ignore_errors=True)
-    size, free = repacked_bytes(model), shutil.disk_usage(repacked_folder()).free
+    size, free = repacked_bytes(model), shutil.disk_usage(folder).free
     if size + _SPARE_DISK > free:
-        raise AnvilError(
-            f"Repacking {model.name} needs {format_bytes(size)} of disk, and {format_bytes(free)} "
-            "is free. Make room (see `anvil cache`), move ANVIL_HOME, or use --engine llama.cpp."
-        )
+        cause = f"it needs {format_bytes(size)} of disk, and {format_bytes(free)} is free"
+        raise OSError(errno.ENOSPC, cause)
     widened = any(tensor.type_name == "Q6_K" for tensor in model.tensors.values())
     log.warning(
         "Repacking %s for the native engine, once. The copy takes %s; `anvil cache` clears it.%s",
         model.name, format_bytes(size), " Its Q6_K tensors are widened to 8 bits." * widened,
     )  # fmt: skip
-    partial.mkdir()
-    try:
-        with (partial / "model.safetensors").open("wb") as file:
-            _write_weights(model, file)
-        tokenizer.write(model, partial)
-        (partial / "generation_config.json").write_text(json.dumps(model.generation_config))
-        (partial / "config.json").write_text(json.dumps(_config(model)))
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with (folder / "model.safetensors").open("wb") as file:
+        _write_weights(model, file)
+    _write_small_files(model, folder)
+
+
+def _write_small_files(model: GgufModel, folder: Path) -> None:
+    tokenizer.write(model, folder)
+    (folder / "generation_config.json").write_text(json.dumps(model.generation_config))
+    (folder / "config.json").write_text(json.dumps(_config(model)))
 
 
 def _config(model: GgufModel) -> dict[str, Any]:
     config = model.config | {"repacked_from": model.name, "repacked_type": model.main_type}
-    config["repacked_fingerprint"] = model.fingerprint
     if any(tensor.type_name in blocks.QUANTIZED for tensor in model.tensors.values()):
         config["quantization"] = {"group_size": blocks.GROUP, "bits": 8}  # mlx-lm infers each one's
     if factors := model.tensors.get(names.ROPE_FACTORS):  # Llama 3's, which LongRoPE can express
@@ -139,9 +153,8 @@ def _parts(tensor: Tensor, config: dict[str, Any]) -> list[_Part]:
 
 def _write_weights(model: GgufModel, file: IO[bytes]) -> None:
     """Safetensors, written here since its library wants every tensor in memory at once."""
-    plans = [(tensor, _parts(tensor, model.config)) for tensor in model.tensors.values()]
     header, offset = {}, 0
-    for part in (part for _, parts in plans for part in parts):
+    for part in (p for tensor in model.tensors.values() for p in _parts(tensor, model.config)):
         header[part.name] = {
             "dtype": part.dtype,
             "shape": part.shape,
@@ -150,11 +163,16 @@ def _write_weights(model: GgufModel, file: IO[bytes]) -> None:
         offset += part.nbytes
     text = json.dumps(header).encode()
     file.write((len(text) + -len(text) % 8).to_bytes(8, "little") + text + b" " * (-len(text) % 8))
-    for tensor, parts in plans:
-        for array in _arrays(model, tensor, parts[0].name) if parts else ():
-            file.write(
-                np.ascontiguousarray(names.reordered(parts[0].name, array, model.config)).data
-            )
+    for _, array in _converted(model):
+        file.write(array.data)
+
+
+def _converted(model: GgufModel, named: str = "") -> Iterator[tuple[_Part, NDArray]]:
+    for tensor in model.tensors.values():
+        if (parts := _parts(tensor, model.config)) and named in (name := parts[0].name):
+            for part, array in zip(parts, _arrays(model, tensor, name), strict=True):
+                array = np.ascontiguousarray(names.reordered(name, array, model.config))
+                yield part, array.reshape(part.shape)
 
 
 def _arrays(model: GgufModel, tensor: Tensor, name: str) -> Iterator[NDArray]:

@@ -69,6 +69,6 @@ def build(model: GgufModel) -> Any:
 
 
 def write(model: GgufModel, folder: Path) -> None:
-    build(model).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(build(model).to_str(), "utf-8")
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": model.chat_template}
     (folder / "tokenizer_config.json").write_text(json.dumps(config | model.special_tokens))

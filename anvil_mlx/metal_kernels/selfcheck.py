@@ -4,18 +4,16 @@ Apple's compiler builds the kernels at run time, and differs from one macOS to t
 is therefore kept for one chip, OS, MLX version and kernel source.
 """
 
-import hashlib
-import json
 import platform
 import re
 import time
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
-from ..home import home, write_atomically
+from ..derived import entries
+from ..derived.keys import key, source_key
 from ..kernels import MAX_STEP, SPARSE_V_BUDGET, LayerSpec, Window
 from ..reference_kernels import ReferenceKernels
 from ..synthetic import random_window
@@ -23,9 +21,8 @@ from ..turboquant import pages
 from ..turboquant.layout import PAGE, TAIL, PageFormat, PageLayout
 from ..turboquant.shaping import Shaping
 from .device import MetalKernels
-from .sources import source_hash
 
-FORMAT_VERSION = 1
+_SOURCES = "metal_kernels", "turboquant", "kernels.py", "reference_kernels.py", "synthetic.py"
 _TOLERANCE = 0.02  # bfloat16 rounds by 0.003; a wrong code or a lost page is far more
 _CHECKED_TOKENS = 10 * PAGE + TAIL + 2  # several splits, and a step that crosses into a new page
 _TIMED_TOKENS = 16384
@@ -61,7 +58,7 @@ def machine() -> dict[str, str]:
         "chip": str(mx.device_info().get("device_name", platform.machine())),
         "os": platform.platform(),
         "mlx": mx.__version__,
-        "kernel_source": source_hash(),
+        "kernel_source": source_key(*_SOURCES),
     }
 
 
@@ -71,36 +68,29 @@ def prefers_magnitudes(chip: str) -> bool:
 
 
 def verdict(variant: Variant, refresh: bool = False) -> Verdict:
-    path = _path(variant)
-    if not refresh:
-        try:
-            return Verdict(**json.loads(path.read_bytes()))
-        except (OSError, TypeError, ValueError):
-            pass  # never checked, or the file is damaged
+    """Only a comparison that ran is kept. An error may pass, as when the GPU is out of memory."""
+    path = entries.Kind.SELF_CHECKS.path(key(machine(), variant))
+    if not refresh and (entry := entries.find(path)):
+        return Verdict(**entry.notes)
     try:
         result = _check(variant)
     except (RuntimeError, ValueError) as error:  # Metal compiles, and so fails, at evaluation
+        entries.drop(path)
         lines = str(error).splitlines() or [type(error).__name__]
-        result = Verdict(next((line for line in lines if "error" in line), lines[0]).strip()[:300])
-    if mx.metal.is_available() or not result.failure:
-        write_atomically(path, json.dumps(asdict(result)).encode())
+        return Verdict(next((line for line in lines if "error" in line), lines[0]).strip()[:300])
+    entries.write(path, entries.Label("any", f"the self-check of {variant}"), asdict(result))
     return result
 
 
-def _path(variant: Variant) -> Path:
-    key = hashlib.sha256(repr((FORMAT_VERSION, machine(), variant)).encode()).hexdigest()[:32]
-    return home() / "selfcheck" / f"{key}.json"
-
-
 def _check(variant: Variant) -> Verdict:
+    errors = _errors(variant)
+    for what, error in errors.items():
+        if not error < _TOLERANCE:
+            return Verdict(f"{what} is off by {error:.1%}")
     times = _time_look_ups(variant)
     by_magnitude = prefers_magnitudes(machine()["chip"])
     if times[not by_magnitude] < _CLEARLY_FASTER * times[by_magnitude]:
         by_magnitude = not by_magnitude
-    errors = _errors(variant, MetalKernels(by_magnitude))
-    for what, error in errors.items():
-        if not error < _TOLERANCE:
-            return Verdict(f"{what} is off by {error:.1%}")
     microseconds = {"full": times[False] * 1e6, "4-magnitude": times[True] * 1e6}
     return Verdict(None, max(errors.values()), by_magnitude, microseconds)
 
@@ -123,11 +113,15 @@ def _inputs(
     return window, queries, dim**-0.5, sinks if variant.has_sinks else None
 
 
-def _errors(variant: Variant, kernels: MetalKernels) -> dict[str, float]:
-    errors = {}
+def _errors(variant: Variant) -> dict[str, float]:
+    """Of both look-ups, since all of a model's variants run with the same one."""
+    errors, kernels, by_magnitude = {}, MetalKernels(False), MetalKernels(True)
     for what, length in ("decoding", 1), ("verifying", MAX_STEP), ("prefill", 3 * MAX_STEP):
         inputs = _inputs(variant, _CHECKED_TOKENS, length)
-        errors[what] = _relative_error(kernels.attend(*inputs), ReferenceKernels().attend(*inputs))
+        expected = ReferenceKernels().attend(*inputs)
+        errors[what] = _relative_error(kernels.attend(*inputs), expected)
+        if length <= MAX_STEP:
+            errors[f"{what} by magnitude"] = _relative_error(by_magnitude.attend(*inputs), expected)
 
     spec, rows = inputs[0].spec, inputs[0].buffers.exact_keys[:, :PAGE]
     for side, layout in ("keys", spec.format.keys), ("values", spec.format.values):

@@ -32,14 +32,6 @@ def _read(name: str) -> str:
     return files(__package__).joinpath(f"{name}.metal").read_text("utf-8")
 
 
-@cache
-def source_hash() -> str:
-    """Of all that decides what the kernels do."""
-    package = files(__package__)
-    parts = sorted((f.name, f.read_bytes()) for f in package.iterdir() if f.is_file())
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-
-
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """One variant. `header` goes before the signature, and `body` inside the function."""

@@ -33,7 +33,7 @@ def _affine(rows: NDArray, is_key: bool) -> NDArray:
 def _rotated_q4_0(rows: NDArray, is_key: bool) -> NDArray:
     """llama.cpp turns keys by the largest Hadamard block that fits, and values by one of 64."""
     block, kind = _block(rows), gguf.GGMLQuantizationType.Q4_0
-    rotated = fwht(rows.reshape(-1, hadamard_size(rows.shape[-1]) if is_key else block))
+    rotated = fwht(np.array(rows).reshape(-1, hadamard_size(rows.shape[-1]) if is_key else block))
     return fwht(gguf.dequantize(gguf.quantize(rotated, kind), kind)).reshape(rows.shape)
 
 

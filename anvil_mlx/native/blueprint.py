@@ -1,23 +1,26 @@
 """All that can be known about a load before any weight is read."""
 
 import logging
-from functools import partial
+from functools import cache, partial
 from operator import add
 
+import mlx.core as mx
 import mlx.nn as nn
 
 from ..budget import memory_budget
 from ..cache.sizes import layer_bytes
 from ..cache_types import PRESETS
+from ..derived.keys import key
 from ..errors import AnvilError, OptionError
 from ..options import ModelOptions
 from ..plan import UNSTATED_CTX, Plan, Sizes
 from ..store.files import ModelFiles
+from . import precision
 from .anatomy import Anatomy, examine
 from .cluster.sharding import Part, rehearse
 from .drafters import choice
 from .footprint import Footprint, f16_bytes, weight_bytes
-from .kernel_choice import intended_kernels
+from .kernel_choice import device_name, intended_kernels
 from .reading import BAD_CONFIG, bits_to_quantize, gist, loadable, read_model
 from .runner import EXACT, CacheSettings
 
@@ -53,6 +56,9 @@ class Blueprint:
                 raise OptionError("An MTP head cannot draft across machines. Use --draft lookup.")
             self.drafts = choice.Drafts("lookup", lookup=True)
         self.attention = list(self.anatomy.paged.values())  # all that kernels will be asked for
+        self._footprint = cache(
+            lambda index, kernels: Footprint(*self._parts[index], kernels, self.model_limit)
+        )
         self._small_model: Blueprint | None = None
         if head := self.drafts.head:
             self.weights += weight_bytes(head.module, self.bits)
@@ -69,6 +75,27 @@ class Blueprint:
         )
 
     @property
+    def most_snapshots(self) -> int:
+        parts = range(len(self._parts))
+        return min(self._footprint(index, self.kernels).most_snapshots for index in parts)
+
+    @property
+    def too_slow_to_measure(self) -> bool:
+        """On MLX's CPU backend, `auto`'s passes would take hours."""
+        return self.kernels == "reference" and not mx.metal.is_available()
+
+    def identity(self, model_key: str) -> str:
+        """For the files derived from this load. Other kernels or splits round differently."""
+        split = self.split and (self.split.method, len(self.split.parts))
+        return key(model_key, self.kernels, device_name(self.kernels), split)
+
+    def expected(self, start: CacheSettings, record: precision.Record) -> CacheSettings | None:
+        """What `auto` will take, or None if it must measure first."""
+        if self.too_slow_to_measure:
+            return precision.safe(start)
+        return precision.choice(start, record.known)
+
+    @property
     def _parts(self) -> list[Part]:
         return self.split.parts if self.split else [Part(self.anatomy, self.weights)]
 
@@ -81,7 +108,7 @@ class Blueprint:
 
     def _sizes(self, settings: CacheSettings, kernels: str, ctx: int) -> Sizes:
         """Of the fullest machine."""
-        each = [Footprint(*part, kernels).sizes(settings, ctx) for part in self._parts]
+        each = [self._footprint(i, kernels).sizes(settings, ctx) for i in range(len(self._parts))]
         sizes = max(each, key=sum)
         if head := self.drafts.head:
             own = [layer_bytes(settings.page_format(a.dim), a.heads, ctx) for a in head.attention]

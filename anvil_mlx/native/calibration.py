@@ -12,14 +12,14 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
-from ..home import home, write_atomically
+from ..derived import entries
+from ..derived.keys import key
 from ..turboquant.layout import HEAD, PAGE
+from .anatomy import Anatomy
 from .runner import KeyProfile, Profiles, Runner
 
-FORMAT_VERSION = 2
 TOKENS = 2 * PAGE
 # Evening out the keys alone is best if the sample's queries are typical. Giving the queries a say
 # in the balance, and every channel some emphasis, is the margin for when they are not.
@@ -32,7 +32,7 @@ def sample_text() -> str:
     return files(__package__).joinpath("sample.txt").read_text("utf-8")
 
 
-def measure(runner: Runner, model: nn.Module, tokens: list[int]) -> Profiles:
+def measure(runner: Runner, model: nn.Module, anatomy: Anatomy, tokens: list[int]) -> Profiles:
     """`model` is only asked how its RoPE pairs channels."""
     query_power: dict[int, NDArray] = {}
     key_power: dict[int, NDArray] = {}
@@ -45,7 +45,7 @@ def measure(runner: Runner, model: nn.Module, tokens: list[int]) -> Profiles:
 
     profiles = {}
     for layer, power in query_power.items():
-        pairs = _rope_pairs(model.layers[layer], power.shape[1])
+        pairs = _rope_pairs(model.layers[anatomy.paged[layer].layer], power.shape[1])
         queries, keys = _log(power @ pairs), _log(key_power[layer] @ pairs)
         log_balance = _QUERY_SHARE * (queries + keys) - keys / 2
         balance = np.exp(log_balance - log_balance.mean(axis=1, keepdims=True))
@@ -55,15 +55,13 @@ def measure(runner: Runner, model: nn.Module, tokens: list[int]) -> Profiles:
     return profiles
 
 
-def remembered(fingerprint: str, measure_now: Callable[[], Profiles]) -> Profiles:
-    """A missing or damaged file is only a measurement to repeat."""
-    path = home() / "calibration" / f"{fingerprint}.v{FORMAT_VERSION}.safetensors"
-    try:
-        return {int(i): KeyProfile(*x) for i, x in safetensors.load(path.read_bytes()).items()}
-    except (OSError, SafetensorError):
-        profiles = measure_now()
-    write_atomically(path, safetensors.save({str(i): np.stack(x) for i, x in profiles.items()}))
-    return profiles
+def remembered(identity: str, model: str, measure_now: Callable[[], Profiles]) -> Profiles:
+    content = entries.remembered(
+        entries.Kind.CALIBRATIONS.path(key(identity, "calibration")),
+        entries.Label(model, "a calibration"),
+        lambda: safetensors.save({str(i): np.stack(x) for i, x in measure_now().items()}),
+    )
+    return {int(i): KeyProfile(*x) for i, x in safetensors.load(content).items()}
 
 
 def _log(power: NDArray) -> NDArray:

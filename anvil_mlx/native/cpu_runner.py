@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -9,15 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..cache.paged import PagedCache
+from ..cache.sequence import SequenceCache
 from ..cpu_kernels.decoder import Decoder
 from ..cpu_kernels.pool import shared_pool
 from ..cpu_kernels.target import TARGET
-from ..errors import AnvilError
 from ..kernels import CPU_CHUNK, LayerSpec, Window, exact_shift
 from .cpu_weights import take_weights
 from .runner import (
     EXACT,
-    Cache,
     CacheSettings,
     Feed,
     KeyProfile,
@@ -25,6 +25,7 @@ from .runner import (
     Profiles,
     Rounding,
     Runner,
+    not_this_models,
 )
 
 _ANGLE_BLOCK = 512  # positions whose RoPE angles are computed at once
@@ -49,7 +50,7 @@ class CpuRunner(Runner):
     def kernels(self, settings: CacheSettings) -> str:
         return "cpu"
 
-    def new_cache(self, settings: CacheSettings) -> Cache:
+    def new_cache(self, settings: CacheSettings) -> SequenceCache[PagedCache]:
         if settings not in self._specs:
             weights = self._weights
             flat = KeyProfile.flat(weights.kv_heads, weights.head_size)
@@ -59,9 +60,17 @@ class CpuRunner(Runner):
             ]
             self._decoders[specs[0]] = Decoder(weights, specs, self._pool)
             self._specs[settings] = specs
-        return [PagedCache(spec, np.float16) for spec in self._specs[settings]]
+        return SequenceCache([PagedCache(spec, np.float16) for spec in self._specs[settings]])
 
-    def rounding_cache(self, rounding: Rounding) -> Cache:
+    def adopt(self, layers: list[Any]) -> SequenceCache[PagedCache]:
+        if [getattr(layer, "spec", None) for layer in layers] not in self._specs.values():
+            raise not_this_models()
+        return SequenceCache(layers)
+
+    def forget_caches(self) -> None:
+        self._specs, self._decoders = {}, {}
+
+    def rounding_cache(self, rounding: Rounding) -> SequenceCache[PagedCache]:
         def round_new_rows(layer: int, window: Window, queries: NDArray) -> None:
             row = window.start - exact_shift(window.tail_page)
             for exact, is_key in (
@@ -74,7 +83,16 @@ class CpuRunner(Runner):
         return _WatchedCache(self.new_cache(EXACT), round_new_rows)
 
     def forward(self, feeds: Sequence[Feed]) -> list[NDArray]:
-        decoder = self._decoder_for(feeds)
+        """Caches of the same settings go through the model together."""
+        groups: dict[LayerSpec, list[Feed]] = {}
+        for feed in feeds:
+            groups.setdefault(feed.cache.layers[0].spec, []).append(feed)
+        logits = {spec: iter(self._run(self._decoders[spec], own)) for spec, own in groups.items()}
+        return [next(logits[feed.cache.layers[0].spec]) for feed in feeds]
+
+    def _run(self, decoder: Decoder, feeds: list[Feed]) -> list[NDArray]:
+        if any(len({layer.offset for layer in feed.cache.layers}) > 1 for feed in feeds):
+            raise not_this_models()  # the kernels check no bounds
         tokens: list[int] = []
         rows: list[int] = []  # of the tokens that need logits
         spans = []
@@ -82,22 +100,23 @@ class CpuRunner(Runner):
             tokens += feed.tokens
             spans.append(slice(len(rows), len(rows) + feed.outputs))
             rows += range(len(tokens) - feed.outputs, len(tokens))
-        angles = np.concatenate([self._angles(f.cache[0].offset, len(f.tokens)) for f in feeds])
-        windows = [[layer.open(len(feed.tokens)) for layer in feed.cache] for feed in feeds]
+        angles = np.concatenate(
+            [self._angles(f.cache.layers[0].offset, len(f.tokens)) for f in feeds]
+        )
+        windows = [[layer.open(len(feed.tokens)) for layer in feed.cache.layers] for feed in feeds]
         with self._pool.lock:
             watch = getattr(feeds[0].cache, "watch", None)
             pause = watch and (lambda layer, queries: watch(layer, windows[0][layer], queries))
             decoder.forward(tokens, windows, angles, pause)
             logits = decoder.logits(rows)
         for feed, own in zip(feeds, windows, strict=True):
-            for layer, window in zip(feed.cache, own, strict=True):
+            for layer, window in zip(feed.cache.layers, own, strict=True):
                 layer.close(window)
         return [logits[span] for span in spans]
 
     def settle(self, feed: Feed, kept: int) -> None:
         if rejected := len(feed.tokens) - kept:
-            for layer in feed.cache:
-                layer.trim(rejected)
+            feed.cache.trim(rejected)
 
     def skipped_share(self) -> float | None:
         met, read = np.sum([d.page_counts for d in list(self._decoders.values())], axis=0).tolist()
@@ -113,26 +132,14 @@ class CpuRunner(Runner):
         self.forward([Feed(tokens, _WatchedCache(self.new_cache(EXACT), note), outputs=0)])
         return seen
 
-    def _decoder_for(self, feeds: Sequence[Feed]) -> Decoder:
-        """The kernels trust the cache's shapes, so it must be one of this runner's."""
-        decoder = self._decoders.get(getattr(feeds[0].cache[0], "spec", None))  # type: ignore[arg-type]
-        if not decoder or any(
-            [layer.spec for layer in feed.cache] != decoder.specs
-            or len({layer.offset for layer in feed.cache}) > 1
-            for feed in feeds
-        ):
-            raise AnvilError(
-                "This cache does not belong to this model, or its layers differ in length. "
-                "Make one with anvil_mlx.make_prompt_cache(model)."
-            )
-        return decoder
 
-
-class _WatchedCache(list[PagedCache]):
+class _WatchedCache(SequenceCache[PagedCache]):
     """Fed alone, it has `watch(layer, window, queries)` called before each layer attends."""
 
-    def __init__(self, layers: Cache, watch: Callable[[int, Window, NDArray], None]) -> None:
-        super().__init__(layers)
+    def __init__(
+        self, cache: SequenceCache[PagedCache], watch: Callable[[int, Window, NDArray], None]
+    ) -> None:
+        super().__init__(cache.layers)
         self.watch = watch
 
 

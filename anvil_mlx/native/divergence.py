@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..cache.sequence import SequenceCache
+from ..kernels import MAX_STEP
 from ..turboquant.layout import PAGE, TAIL
-from .runner import Cache, Feed, Runner
+from .runner import CacheSettings, Feed, Runner
 
 FIRST_PACKED = PAGE + TAIL - 1  # the first position that reads a page
 
@@ -35,35 +37,48 @@ def decoding_chunks(length: int, scored_from: int, step: int = PAGE) -> Iterator
         start = end
 
 
+def scoring_step(runner: Runner, settings: CacheSettings) -> int:
+    """A step on Metal is another kernel than a chunk. Elsewhere a chunk gives the same, sooner."""
+    return MAX_STEP if runner.kernels(settings) == "metal" else PAGE
+
+
+def predictions(
+    runner: Runner, tokens: list[int], cache: SequenceCache, scored_from: int, step: int
+) -> Iterator[tuple[range, NDArray]]:
+    """Each chunk's positions, and their log probabilities, of which an unscored chunk has none."""
+    for chunk in decoding_chunks(len(tokens) - 1, scored_from, step):
+        outputs = len(chunk) if chunk.start >= scored_from else 0
+        with runner.bounded_pool():
+            logs = np.array(
+                runner.forward([Feed(tokens[chunk.start : chunk.stop], cache, outputs)])[0]
+            )
+        for row in logs:
+            row -= row.max()
+            row -= np.log(np.exp(row).sum())
+        yield chunk, logs
+
+
 def compare(
     runner: Runner,
     tokens: list[int],
-    caches: Sequence[Cache],
+    caches: Sequence[SequenceCache],
     scored_from: int,
     step: int = PAGE,
     advance: Callable[[int], None] = lambda _: None,
 ) -> list[Scores]:
     """Scores for each cache, of which the first is exact. They go in step, so no logits pile up."""
     rows: list[list[Scores]] = [[] for _ in caches]
-    for chunk in decoding_chunks(len(tokens) - 1, scored_from, step):
-        fed, following = tokens[chunk.start : chunk.stop], tokens[chunk.start + 1 : chunk.stop + 1]
-        outputs = len(chunk) if chunk.start >= scored_from else 0
-        exact = None
-        for cache, own in zip(caches, rows, strict=True):
-            logits = runner.forward([Feed(fed, cache, outputs)])[0]
+    passes = [predictions(runner, tokens, cache, scored_from, step) for cache in caches]
+    for chunk, exact in passes[0]:
+        following = tokens[chunk.start + 1 : chunk.stop + 1]
+        for index, own in enumerate(rows):
+            logs = next(passes[index])[1] if index else exact
             advance(len(chunk))
-            if outputs:
-                logs = _log_softmax(np.array(logits))
-                exact = logs if exact is None else exact
+            if len(logs):
                 best = logs.argmax(axis=1)
                 divergence = (np.exp(exact) * (exact - logs)).sum(axis=1, dtype=np.float64)
-                likelihood = logs[np.arange(outputs), following]
+                likelihood = logs[np.arange(len(logs)), following]
                 own.append(
                     Scores(divergence, best == exact.argmax(axis=1), likelihood, best == following)
                 )
     return [Scores(*map(np.concatenate, zip(*own, strict=True))) for own in rows]
-
-
-def _log_softmax(logits: NDArray) -> NDArray:
-    logits = logits - logits.max(axis=1, keepdims=True)
-    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))

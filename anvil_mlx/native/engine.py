@@ -1,25 +1,24 @@
 """The native engine behind the `Engine` interface."""
 
-import hashlib
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 from queue import SimpleQueue
+from typing import Any
 
 import mlx.core as mx
 
+from ..derived.keys import key
 from ..engine import Done, EngineInfo, EngineStats, Event, Request, Text, ToolParser, answer_limit
-from . import prompt_cache
 from .disk_prefixes import DiskPrefixes
 from .loader import LoadedModel
-from .prefixes import PrefixStore
-from .scheduler import Scheduler
-from .sequence import NativeRequest, Sequence
+from .prefixes import PrefixCache
+from .scheduler import CacheProvider, Scheduler
+from .sequence import Sequence
 from .speculation import Speculator
-from .tenancy import Tenancy
+from .tenancy import CacheManager
 from .vocabulary import Vocabulary
 
 # A reader on another thread is woken at most this often. Each waking takes a core from the model.
@@ -38,23 +37,41 @@ class NativeEngine:
         self._vocabulary = Vocabulary(model.tokenizer, model.anatomy.vocabulary)
         new_cache = partial(model.runner.new_cache, model.settings)
         cap = model.options.disk_cache if model.ranks == 1 else 0
-        disk = DiskPrefixes(_identity(model), model.name, cap, new_cache) if cap else None
-        self._prefixes = PrefixStore(disk)
-        tenancy = Tenancy(model.plan, model.ctx, new_cache, self._prefixes)
-        self._scheduler = Scheduler(model.runner, tenancy, Speculator(model.drafters), slots)
+        identity = key(model.identity, model.settings, self.info.kernels)
+        disk = DiskPrefixes(identity, model.name, cap, new_cache) if cap else None
+        self._prefixes = PrefixCache(disk)
+        self.caches = CacheManager(
+            model.plan, model.ctx, model.most_snapshots, new_cache, self._prefixes
+        )
+        self.speculator = Speculator(model.drafters)
+        self._scheduler = Scheduler(model.runner, self.caches, self.speculator, slots)
         self._stepping = threading.RLock()
 
     def tokenize(self, text: str, control: bool = True) -> list[int]:
         return self._vocabulary.encode(text, control)
 
     def generate(self, request: Request) -> "NativeGeneration":
-        native = request if isinstance(request, NativeRequest) else NativeRequest(**vars(request))
-        earlier = prompt_cache.cached_length(native.cache) if native.cache else 0
+        return self.run(self.sequence(request))
+
+    def sequence(self, request: Request, earlier_tokens: int = 0, **options: Any) -> Sequence:
+        """`options` are `Sequence`'s. `earlier_tokens` are in the cache that it will be given."""
         if request.logprobs is not None:
-            _ = self._vocabulary.guidance  # so that its failure is this request's alone
-        sequence = Sequence(native, answer_limit(request, self.info, earlier), self._vocabulary)
-        self._submit(sequence)
-        return NativeGeneration(sequence, self._advance)
+            _ = self._vocabulary.guidance  # built here, where no stream waits for it
+        limit = answer_limit(request, self.info, earlier_tokens)
+        return Sequence(request, limit, self._vocabulary, **options)
+
+    def run(self, sequence: Sequence) -> "NativeGeneration":
+        with self._stepping:
+            self._scheduler.waiting.append(sequence)
+        return NativeGeneration(sequence, partial(self._step_for, self._scheduler, sequence))
+
+    def run_alone(
+        self, sequence: Sequence, caches: CacheProvider, speculator: Speculator
+    ) -> "NativeGeneration":
+        """On a scheduler of its own, so that it moves only while it is being read."""
+        scheduler = Scheduler(self.model.runner, caches, speculator, slots=1)
+        scheduler.waiting.append(sequence)
+        return NativeGeneration(sequence, partial(self._step_for, scheduler, sequence))
 
     def stats(self) -> EngineStats:
         active = list(self._scheduler.active)
@@ -64,7 +81,7 @@ class NativeEngine:
             active=[sequence.slot() for sequence in active],
             queued=len(self._scheduler.waiting),
             weights_bytes=self.model.plan.sizes(1).weights,
-            cache_bytes=sum(prompt_cache.cache_bytes(s.prefix.cache) for s in active),
+            cache_bytes=sum(sequence.prefix.cache.nbytes for sequence in active),
             prefix_bytes=self._prefixes.nbytes,
             budget_bytes=self.model.plan.budget.bytes,
             sparse_v_skipped=self.model.runner.skipped_share(),
@@ -75,25 +92,17 @@ class NativeEngine:
             for sequence in (*self._scheduler.waiting, *self._scheduler.active):
                 sequence.cancelled = True
             self._scheduler.step()
-            self._prefixes.save(last_chance=True)
             self._prefixes.shrink_to(0)
+            self._prefixes.wait_for_writes()
             self.model.runner.close()
 
-    def _submit(self, sequence: Sequence) -> None:
-        with self._stepping:
-            self._scheduler.waiting.append(sequence)
-
-    def _advance(self, sequence: Sequence, streaming: bool) -> None:
-        """Called before each read of the sequence's events."""
+    def _step_for(self, scheduler: Scheduler, sequence: Sequence, streaming: bool) -> None:
         while sequence.events.empty():
             with self._stepping:
                 if sequence.events.empty():
-                    self._step()
-
-    def _step(self) -> None:
-        self._scheduler.step()
-        if self._scheduler.idle:
-            self._prefixes.save()
+                    scheduler.step()
+                if scheduler.idle and self._scheduler.idle:  # the script may be about to end
+                    self._prefixes.wait_for_writes()
 
 
 class ThreadedEngine(NativeEngine):
@@ -120,15 +129,16 @@ class ThreadedEngine(NativeEngine):
         self._inbox.put(None)
         self._worker.join()
 
-    def _submit(self, sequence: Sequence) -> None:
+    def run(self, sequence: Sequence) -> "NativeGeneration":
+        def wait(streaming: bool) -> None:
+            if streaming and sequence.events.empty():
+                sequence.ended.wait(_BURST_SECONDS)
+
         with self._opening:
             if not self._open:
                 raise RuntimeError("The engine has stopped.")
             self._inbox.put(sequence)
-
-    def _advance(self, sequence: Sequence, streaming: bool) -> None:
-        if streaming and sequence.events.empty():
-            sequence.ended.wait(_BURST_SECONDS)
+        return NativeGeneration(sequence, wait)
 
     def _work(self, load: Callable[[], LoadedModel], slots: int, loaded: Future[None]) -> None:
         failure: BaseException = RuntimeError("The engine has stopped.")
@@ -145,7 +155,8 @@ class ThreadedEngine(NativeEngine):
             for sequence in filter(
                 None, (*self._scheduler.active, *self._scheduler.waiting, *stranded)
             ):
-                sequence.end(failure)
+                sequence.error = failure
+                sequence.end()
         mx.clear_cache()
         mx.clear_streams()  # left to the thread's exit, this aborts a Python that is shutting down
         if not loaded.done():
@@ -159,11 +170,12 @@ class ThreadedEngine(NativeEngine):
                     super().close()
                     return
                 self._scheduler.waiting.append(sequence)
-            self._step()
+            self._scheduler.step()
 
 
 class NativeGeneration:
-    def __init__(self, sequence: Sequence, advance: Callable[[Sequence, bool], None]) -> None:
+    def __init__(self, sequence: Sequence, advance: Callable[[bool], None]) -> None:
+        """`advance(streaming)` is called before each read of the sequence's events."""
         self._sequence = sequence
         self._advance = advance
 
@@ -174,31 +186,13 @@ class NativeGeneration:
         event = None
         try:
             while not isinstance(event, Done):
-                self._advance(self._sequence, isinstance(event, Text))
+                self._advance(isinstance(event, Text))
                 event = self._sequence.events.get()
                 if isinstance(event, BaseException):
                     raise event
                 yield event
-        except GeneratorExit:  # the reader has gone
+        finally:  # the reader may have gone
             self.cancel()
-            if self._sequence.request.cache is not None:
-                list(self if not isinstance(event, Done) else ())
-            raise
-
-
-def _identity(model: LoadedModel) -> tuple[object, ...]:
-    """All that a cache's numbers depend on, beside its tokens."""
-    runner = model.runner
-    profiles = b"".join(a.tobytes() for _, pair in sorted(runner.profiles.items()) for a in pair)
-    return (
-        model.files.fingerprint,
-        model.options.weights,
-        model.settings,
-        runner.kernels(model.settings),
-        hashlib.sha256(profiles).hexdigest(),
-        model.extras,
-        version("mlx-lm"),
-    )
 
 
 def _describe(model: LoadedModel) -> EngineInfo:

@@ -1,12 +1,10 @@
 """What a model needs in memory on the native engine, from its lazy form."""
 
-import copy
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import ArraysCache, CacheList
 
 from ..cache import sizes as cache_sizes
 from ..kernels import CPU_CHUNK, MLX_CHUNK
@@ -21,6 +19,9 @@ from .runner import CacheSettings
 _RUNTIME_BYTES = 105 * 2**20
 _NUMBA_BYTES = 95 * 2**20
 _BYTES_PER_VOCABULARY_ENTRY = 1000
+# A snapshot of layers that cannot rewind is a whole copy of them: 0.8 GB on Gemma 4 31B.
+_SNAPSHOTS = range(2, 7)  # that a sequence may hold
+_SNAPSHOT_SHARE = 0.05  # of the model's own memory, that they may take beyond the fewest
 
 
 def weight_bytes(model: nn.Module, bits: int | None = None) -> int:
@@ -48,18 +49,30 @@ class Footprint:
     anatomy: Anatomy
     weights: int
     kernels: str  # cpu, metal or reference
+    model_limit: int
 
     def sizes(self, settings: CacheSettings, ctx: int) -> Sizes:
         paged = self.anatomy.paged if settings.compressed or self.kernels == "cpu" else {}
-        kv, state = stock_bytes(
-            [c for i, c in enumerate(self.anatomy.stock) if i not in paged], ctx
-        )
+        kv, state = _stock_bytes(self.anatomy, paged, ctx)
         for layer in paged.values():
             kv += cache_sizes.layer_bytes(settings.page_format(layer.dim), layer.heads, ctx)
-        runtime = _RUNTIME_BYTES + _BYTES_PER_VOCABULARY_ENTRY * self.anatomy.vocabulary
+        runtime = runtime_bytes(self.anatomy)
         working = self._cpu_scratch() if self.kernels == "cpu" else self._mlx_scratch(settings, ctx)
         growth = kv // len(self.anatomy.stock)  # a layer that grows is in memory twice
-        return Sizes(self.weights, kv, state, runtime + working + growth)
+        copies = self.most_snapshots * self._snapshot_bytes(paged, ctx) + 2 * state
+        return Sizes(self.weights, kv, state, runtime + working + growth, copies)
+
+    @cached_property
+    def most_snapshots(self) -> int:
+        if all(layer.always_rewinds for layer in self.anatomy.stock):
+            return 1
+        each = self._snapshot_bytes(self.anatomy.paged, self.model_limit)
+        affordable = int(_SNAPSHOT_SHARE * (self.weights + _RUNTIME_BYTES) / max(each, 1))
+        return min(max(affordable, _SNAPSHOTS[0]), _SNAPSHOTS[-1])
+
+    def _snapshot_bytes(self, paged: dict[int, FullAttention], ctx: int) -> int:
+        exact = sum(cache_sizes.exact_bytes(layer.dim, layer.heads) for layer in paged.values())
+        return exact + sum(layer.snapshot_bytes(ctx) for layer in self.anatomy.stock)
 
     def _cpu_scratch(self) -> int:
         """Activations, and a chunk's exact keys and values in every layer."""
@@ -71,7 +84,9 @@ class Footprint:
         attention = [
             self._attention_scratch(a, settings, chunk, ctx) for a in self.anatomy.paged.values()
         ]
-        return chunk * 8 * 4 * self.anatomy.widest + max(attention, default=metal.SCORE_BYTES // 8)
+        return _activation_bytes(self.anatomy, chunk) + max(
+            attention, default=metal.SCORE_BYTES // 8
+        )
 
     def _attention_scratch(
         self, layer: FullAttention, settings: CacheSettings, chunk: int, ctx: int
@@ -88,33 +103,27 @@ class Footprint:
         return 2 * layer.heads * ctx * layer.dim * layer.dtype.size + min(scores, metal.SCORE_BYTES)
 
 
+def runtime_bytes(anatomy: Anatomy) -> int:
+    return _RUNTIME_BYTES + _BYTES_PER_VOCABULARY_ENTRY * anatomy.vocabulary
+
+
+def pool_bytes(anatomy: Anatomy) -> int:
+    """What MLX may keep of freed buffers between prefills: the room of a prefill's activations,
+    and the recurrent state that each step replaces."""
+    return _activation_bytes(anatomy, MLX_CHUNK) + _stock_bytes(anatomy, anatomy.paged, 1)[1]
+
+
 def f16_bytes(anatomy: Anatomy, ctx: int) -> int:
     """Of the KV cache with nothing compressed, and nothing allocated ahead."""
-    others = [layer for i, layer in enumerate(anatomy.stock) if i not in anatomy.paged]
     plain = sum(ctx * layer.heads * layer.dim * 2 * 2 for layer in anatomy.paged.values())
-    return plain + stock_bytes(others, ctx)[0]
+    return plain + _stock_bytes(anatomy, anatomy.paged, ctx)[0]
 
 
-def stock_bytes(traced: list[Any], ctx: int) -> tuple[int, int]:
-    """(keys and values, recurrent state) that some of mlx-lm's own caches hold at `ctx` tokens."""
-    parts = [p for c in traced for p in (c.caches if isinstance(c, CacheList) else [c])]
-    kv = sum(_filled_bytes(part, ctx) for part in parts if not isinstance(part, ArraysCache))
-    return kv, sum(part.nbytes for part in parts if isinstance(part, ArraysCache))
+def _activation_bytes(anatomy: Anatomy, tokens: int) -> int:
+    return tokens * 8 * 4 * anatomy.widest
 
 
-def _filled_bytes(traced: Any, ctx: int) -> int:
-    """Fills a copy of one of mlx-lm's caches lazily, as a prompt and then a token would."""
-    if getattr(traced, "keys", None) is None:
-        return traced.nbytes
-    layer = copy.copy(traced)
-    layer.trim(layer.offset)
-    layer.keys = layer.values = None
-    for tokens in ctx - 1, 1:
-        if hasattr(layer, "maybe_trim_front"):  # a chunked cache's model calls this
-            layer.maybe_trim_front()
-        if tokens:
-            sides = traced.keys, traced.values
-            layer.update_and_fetch(
-                *(mx.zeros((*x.shape[:2], tokens, x.shape[3]), x.dtype) for x in sides)
-            )
-    return layer.nbytes
+def _stock_bytes(anatomy: Anatomy, paged: dict[int, FullAttention], ctx: int) -> tuple[int, int]:
+    """(keys and values, recurrent state) of the layers that are not paged."""
+    sizes = [layer.bytes_at(ctx) for i, layer in enumerate(anatomy.stock) if i not in paged]
+    return sum(kv for kv, _ in sizes), sum(state for _, state in sizes)

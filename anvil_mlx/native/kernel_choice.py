@@ -41,6 +41,14 @@ def intended_kernels(
     return "reference" if obstacle else "cpu", obstacle
 
 
+def device_name(kernels: str) -> str:
+    if kernels != "cpu":
+        return str(selfcheck.machine())
+    from ..cpu_kernels.target import TARGET
+
+    return TARGET
+
+
 def variants(layers: Iterable[FullAttention], settings: CacheSettings) -> list[selfcheck.Variant]:
     found = [
         selfcheck.Variant(

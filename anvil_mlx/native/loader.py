@@ -1,27 +1,27 @@
 """From a model's files to a runner that is ready to generate."""
 
 import logging
-import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import mlx.nn as nn
 
 from ..budget import usable_cores, wire
+from ..derived.keys import key
 from ..errors import OptionError
 from ..options import ModelOptions
 from ..plan import Plan
 from ..store.files import ModelFiles
-from . import calibration, reading, rollback
+from . import calibration, precision, reading, rollback
 from .anatomy import Anatomy
 from .blueprint import DRAFT_CACHE, Blueprint, cache_settings, draft_options
 from .cluster.runner import ClusterRunner
 from .drafters.choice import check_same_tokenizer
 from .drafters.lookup import Lookup
 from .drafters.small_model import SmallModel
+from .identity import Changes, files_key, model_key
 from .kernel_choice import MlxKernelChoice
 from .mlx_runner import MlxRunner
-from .precision import PrecisionCheck
 from .runner import EXACT, CacheSettings, Runner
 from .speculation import Drafter
 
@@ -43,20 +43,12 @@ class LoadedModel:
     settings: CacheSettings
     plan: Plan
     ctx: int
+    most_snapshots: int  # that a sequence may hold
     ranks: int
     draft: str
     drafters: list[Drafter]
     why_no_drafts: str | None
-    extras: tuple[object, ...]  # what else, beside its files and options, its caches depend on
-
-
-@dataclass(frozen=True)
-class Changes:
-    """What `mlx_lm.load` lets a caller change about a model."""
-
-    tokenizer_config: dict[str, Any] = field(default_factory=dict)
-    model_config: dict[str, Any] = field(default_factory=dict)
-    adapter_path: str | None = None
+    identity: str  # a key of all that its caches depend on, beside their settings and tokens
 
 
 def load(
@@ -65,6 +57,7 @@ def load(
     changes, name = changes or Changes(), files.name
     source, hosts = str(files.path), _hosts(options, changes)
     nodes = len(hosts.hosts) if hosts else 1
+    stored = model_key(files, options, changes)
     files = reading.loadable(files, options, nodes)
     files.check()
     files.config.update(changes.model_config)
@@ -73,27 +66,38 @@ def load(
         reading.fuse_adapter(model, changes.adapter_path)
     blueprint = Blueprint(files, model, options, may_download=True, nodes=nodes)
     settings = cache_settings(blueprint.anatomy, options)
+    identity = blueprint.identity(stored)
+    record = precision.Record(identity, name)
+    auto = settings.compressed and not options.explicit_types
+    expected = (auto and blueprint.expected(settings, record)) or settings
     cluster = ClusterRunner(hosts, source, files, options) if hosts else None
     blueprint.budget = cluster.budget if cluster else blueprint.budget
-    blueprint.plan(settings).checked_ctx(options.ctx)
+    blueprint.plan(expected).checked_ctx(options.ctx)
 
     tokenizer = reading.read_tokenizer(files, options.trust_remote_code, changes.tokenizer_config)
     drafters = _make_drafters(blueprint, options, tokenizer)
-    why_no_drafts = rollback.why_no_rollback(model, blueprint.anatomy.stock)
+    why_no_drafts = rollback.why_no_rollback(model, blueprint.anatomy)
     if cluster and blueprint.split:
         cluster.load(blueprint.split, blueprint.bits)
     runner = cluster or _make_runner(model, blueprint, options)
-    runner.kernels(settings)  # a named kernel set that fails should do so before the slow parts
+    runner.kernels(expected)  # a named kernel set that fails should do so before the slow parts
     if blueprint.anatomy.paged:
         sample = tokenizer.encode(calibration.sample_text())
         if cluster:
             cluster.calibrate(sample)
         else:
             runner.profiles = calibration.remembered(
-                files.fingerprint, lambda: calibration.measure(runner, model, sample)
+                identity,
+                name,
+                lambda: calibration.measure(runner, model, blueprint.anatomy, sample),
             )
-        check = PrecisionCheck(files, options, runner, sample)
-        settings = check.obey(settings) if options.explicit_types else check.choose(settings)
+        if not blueprint.too_slow_to_measure:
+            check = precision.PrecisionCheck(record, runner, sample)
+            settings = check.choose(settings) if auto else check.obey(settings)
+            runner.forget_caches()
+        elif auto:
+            settings = expected
+            log.warning("auto chose %s for this run: %s.", settings.name, precision.WHY_SAFE)
 
     plan = blueprint.plan(settings, runner.kernels(settings))  # either may have changed by now
     ctx = plan.checked_ctx(options.ctx)
@@ -111,11 +115,14 @@ def load(
         settings=settings,
         plan=plan,
         ctx=ctx,
+        most_snapshots=blueprint.most_snapshots,
         ranks=nodes,
         draft=drafts.name,
         drafters=drafters,
         why_no_drafts=why_no_drafts,
-        extras=(drafts.head and drafts.name, changes.adapter_path and time.time_ns()),
+        identity=key(
+            identity, bool(drafts.head), drafts.head_files and files_key(drafts.head_files)
+        ),
     )
 
 

@@ -1,6 +1,7 @@
 """Runs an mlx-lm model as it is, with paged caches in its full-attention layers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
@@ -8,18 +9,18 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
-from ..cache.mlx_layer import MlxLayerCache
+from ..cache.mlx_layer import MlxLayer, MlxLayerCache
+from ..cache.sequence import SequenceCache
+from ..cache.stock import as_layer
 from ..kernels import MAX_STEP, MLX_CHUNK, Kernels, LayerSpec, Window
 from ..reference_kernels import ReferenceKernels
-from . import rollback, rows, seam
+from . import rollback, seam
 from .anatomy import Anatomy
 from .drafters.heads import Head
-from .footprint import weight_bytes
-from .prompt_cache import cached_length
+from .footprint import pool_bytes, weight_bytes
 from .rollback import Tape
 from .runner import (
     EXACT,
-    Cache,
     CacheSettings,
     Feed,
     KeyProfile,
@@ -27,6 +28,7 @@ from .runner import (
     Profiles,
     Rounding,
     Runner,
+    not_this_models,
 )
 
 
@@ -52,6 +54,8 @@ class MlxRunner(Runner):
         self._paged = anatomy.paged | dict(enumerate(own, self._layers))
         self._tapes: dict[int, tuple[Tape, int]] = {}  # of the last pass, and the row, by feed
         self._specs: dict[CacheSettings, dict[int, LayerSpec]] = {}
+        self._pool_bytes = pool_bytes(anatomy)
+        self._callers_pool_bytes: int | None = None  # MLX's limit outside `bounded_pool`
         rollback.install(model)
         if head:
             seam.install(head.module)
@@ -60,23 +64,44 @@ class MlxRunner(Runner):
     def kernels(self, settings: CacheSettings) -> str:
         return self._choose_kernels(settings).name
 
-    def new_cache(self, settings: CacheSettings) -> Cache:
+    def new_cache(self, settings: CacheSettings) -> SequenceCache[MlxLayer]:
         """Uncompressed, mlx-lm's own cache is the fastest there is."""
         if settings.compressed and settings not in self._specs:
             self._specs[settings] = self._layer_specs(settings, self.profiles)
-        cache = self._cache_with(self._specs.get(settings, {}), self._choose_kernels(settings))
-        return [*cache, self._head.new_carry()] if self._head else cache
+        layers = self._layers_with(self._specs.get(settings, {}), self._choose_kernels(settings))
+        mtp = self._head.new_cache(layers[self._layers :]) if self._head else None
+        return SequenceCache(layers[: self._layers], mtp)
 
-    def rounding_cache(self, rounding: Rounding) -> Cache:
-        layers = enumerate(make_prompt_cache(self.model))
-        return [_RoundingCache(rounding) if i in self._anatomy.paged else c for i, c in layers]
+    def adopt(self, layers: list[Any]) -> SequenceCache[MlxLayer]:
+        """It has no MTP state, since a head's models cannot take a caller's drafts back."""
+        if len(layers) != self._layers or not all(hasattr(layer, "state") for layer in layers):
+            raise not_this_models()
+        return SequenceCache(list(map(as_layer, layers)))
+
+    def rounding_cache(self, rounding: Rounding) -> SequenceCache[MlxLayer]:
+        layers, paged = enumerate(make_prompt_cache(self.model)), self._anatomy.paged
+        return self.adopt([_RoundingCache(rounding) if i in paged else c for i, c in layers])
+
+    @contextmanager
+    def bounded_pool(self) -> Iterator[None]:
+        """A cache that grows leaves buffers behind that are too small ever to be used again."""
+        callers = mx.set_cache_limit(self._pool_bytes)
+        mx.set_cache_limit(min(callers, self._pool_bytes))
+        self._callers_pool_bytes = callers
+        try:
+            yield
+        finally:
+            self._callers_pool_bytes = None
+            mx.set_cache_limit(callers)
+            if mx.get_cache_memory() > 2 * self._pool_bytes:
+                mx.clear_cache()
 
     def forward(self, feeds: Sequence[Feed]) -> list[mx.array]:
         """Decoding steps of the same length go through the model together."""
         groups: dict[int, list[Feed]] = {}
         for index, feed in enumerate(feeds):
             step = 0 < feed.outputs == len(feed.tokens) <= MAX_STEP and len(feeds) > 1
-            joins = step and self._anatomy.batches and cached_length(feed.cache) > 0
+            joins = step and self._anatomy.batches and feed.cache.offset > 0
             groups.setdefault(len(feed.tokens) if joins else -index, []).append(feed)
         self._tapes = {}
         results: dict[int, mx.array] = {}
@@ -86,36 +111,52 @@ class MlxRunner(Runner):
 
     def settle(self, feed: Feed, kept: int) -> None:
         tape, row = self._tapes.pop(id(feed))
-        if kept < len(feed.tokens):
-            rollback.roll_back(feed.cache[: self._layers], tape, row, len(feed.tokens), kept)
-        if self._head:
+        if rejected := len(feed.tokens) - kept:
+            replay = rollback.replay(tape, row, len(feed.tokens), kept)
+            for layer in feed.cache.layers:
+                layer.roll_back(rejected, replay)
+        if self._head and (mtp := feed.cache.mtp):
             hidden = tape.hidden[0][row : row + 1, :kept]
             self._head.follow(feed.cache, mx.array(feed.tokens)[None, :kept], hidden)
             # Nothing else asks for these while drafts are off, and their graph would grow.
-            mx.async_eval([layer.state for layer in feed.cache[self._layers :]])
+            mx.async_eval(_states(mtp))
 
     def launch(self, arrays: Iterable[mx.array]) -> None:
         mx.async_eval(list(arrays))
 
     def _forward_together(self, feeds: list[Feed]) -> list[mx.array]:
         tokens = mx.stack([mx.array(feed.tokens).astype(mx.int32) for feed in feeds])
-        caches, (_, length) = [feed.cache[: self._layers] for feed in feeds], tokens.shape
-        cache = rows.join(caches) if len(feeds) > 1 else caches[0]
-        outputs, is_step = feeds[0].outputs, length <= MAX_STEP and feeds[0].outputs
-        with rollback.recording(recurrence=bool(is_step) and length > 1) as tape:
-            logits = self.model(tokens, cache=cache)[:, length - outputs :].astype(mx.float32)
-        if len(feeds) > 1:
-            rows.hand_back(cache, caches)
+        caches, (_, length) = [feed.cache for feed in feeds], tokens.shape
+        outputs, is_step = feeds[0].outputs, length <= MAX_STEP and feeds[0].outputs > 0
+        if not is_step:  # it grows while the pool is bounded
+            caches[0].reserve(caches[0].offset + length)
+            mx.eval(_states(caches[0]))
+        joined = _joined(caches) if len(feeds) > 1 else caches[0].for_model
+        with rollback.recording(recurrence=is_step and length > 1) as tape:
+            logits = self.model(tokens, cache=joined)[:, length - outputs :].astype(mx.float32)
         self._tapes.update({id(feed): (tape, row) for row, feed in enumerate(feeds)})
-        if not is_step:  # only now can the chunk's exact keys and values be freed
-            mx.eval([layer.state for layer in cache], logits if outputs else [])
-            mx.clear_cache()
+        for row, cache in enumerate(caches if len(feeds) > 1 else ()):
+            for layer, together in zip(cache.layers, joined, strict=True):
+                layer.take_row(together, row)
+        if not is_step:
+            self._finish_chunk(caches[0], [logits] if outputs else [])
         return list(logits)
+
+    def _finish_chunk(self, cache: SequenceCache[MlxLayer], logits: list[mx.array]) -> None:
+        """Each layer reuses the last one's scratch, which may be far more than a step's pool."""
+        for layer in cache.layers:
+            layer.end_chunk()
+        callers = self._callers_pool_bytes
+        bounded = None if callers is None else mx.set_cache_limit(callers)
+        mx.eval(_states(cache), logits)
+        mx.clear_cache()
+        if bounded is not None:
+            mx.set_cache_limit(bounded)
 
     def observe(self, tokens: list[int]) -> Iterable[Observation]:
         observer = _Observer()
         specs = self._layer_specs(EXACT, {})
-        cache = self._cache_with(specs, observer)[: self._layers]
+        cache = SequenceCache(self._layers_with(specs, observer)[: self._layers]).for_model
         logits = self.model(mx.array([tokens]), cache=cache)
         mx.eval(logits, [seen[1:] for seen in observer.seen])  # at once, or ranks would part ways
         layer_of = {spec: index for index, spec in specs.items()}
@@ -129,12 +170,22 @@ class MlxRunner(Runner):
             for index, a in self._paged.items()
         }
 
-    def _cache_with(self, specs: dict[int, LayerSpec], kernels: Kernels) -> Cache:
+    def _layers_with(self, specs: dict[int, LayerSpec], kernels: Kernels) -> list[MlxLayer]:
         own_layers = self._head.own_layers if self._head else 0
         cache = [*make_prompt_cache(self.model), *(KVCache() for _ in range(own_layers))]
         for index, spec in specs.items():
             cache[index] = MlxLayerCache(spec, self._paged[index].dtype, kernels)
-        return cache
+        return list(map(as_layer, cache))
+
+
+def _joined(caches: list[SequenceCache[MlxLayer]]) -> list[object]:
+    offsets = mx.array([cache.offset for cache in caches])
+    by_layer = zip(*(cache.layers for cache in caches), strict=True)
+    return [layers[0].join(layers, offsets) for layers in by_layer]
+
+
+def _states(cache: SequenceCache[MlxLayer]) -> list[object]:
+    return [layer.for_model.state for layer in cache.layers]
 
 
 class _RoundingCache(KVCache):
@@ -144,7 +195,7 @@ class _RoundingCache(KVCache):
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
         def rounded(rows: mx.array, is_key: bool) -> mx.array:
-            return mx.array(self._rounding(np.array(rows.astype(mx.float32)), is_key), rows.dtype)
+            return mx.array(self._rounding(rows.astype(mx.float32), is_key)).astype(rows.dtype)
 
         return super().update_and_fetch(rounded(keys, True), rounded(values, False))
 

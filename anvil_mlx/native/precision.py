@@ -1,24 +1,25 @@
 """`--preset auto`: measures what a cache setting loses on this model, and keeps the result."""
 
-import json
 import logging
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ..cache.sequence import SequenceCache
 from ..cache_types import PRESETS
-from ..home import home, write_atomically
-from ..options import ModelOptions
-from ..store.files import ModelFiles
+from ..derived import entries
+from ..derived.keys import key
 from ..turboquant.layout import PAGE
-from .divergence import FIRST_PACKED, compare
-from .runner import EXACT, CacheSettings, Feed, Runner
+from .divergence import FIRST_PACKED, predictions, scoring_step
+from .runner import EXACT, CacheSettings, Runner
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
-BUDGET = 0.02  # mean KL divergence from an exact cache
+BUDGET = 0.02  # mean KL divergence from an exact cache, beyond the model's own noise
 # Keys first: theirs is the error that ruins a model.
 LADDER = [
     PRESETS["recommended"],
@@ -28,119 +29,126 @@ LADDER = [
     ("q8_0", "turbo6"),
     ("q8_0", "q8_0"),
 ]
-UNMEASURED = "q8_0", "turbo4"
-_MOST_SECONDS = 15  # for one measurement
+SAFE = "q8_0", "turbo4"
+WHY_SAFE = "it is a safe setting, and on MLX's CPU backend measuring would take too long"
+_NOISE_MARGIN = 1.5  # the noise is itself an estimate, from a few hundred tokens
 _SAMPLE_TOKENS = 5 * PAGE
+_KEPT_TOKENS = 2048  # of each exact prediction, the likeliest. The rest count as one.
+_NOTICE_SECONDS = 3  # between two notices of progress
+
+# The loss of a setting, or for None the model's own noise. None if it is not known.
+Losses = Callable[[CacheSettings | None], float | None]
 
 
 class Record:
-    """The divergences measured on one model, and the kernels that were too slow to measure on."""
+    """What has been measured on one model, on one device."""
 
-    def __init__(self, files: ModelFiles, options: ModelOptions) -> None:
-        name = f"{files.fingerprint}.{options.weights or 'stored'}.v{FORMAT_VERSION}.json"
-        self._path = home() / "calibration" / name
-        try:
-            content = json.loads(self._path.read_bytes())
-            self.losses = {str(key): float(loss) for key, loss in content["losses"].items()}
-            self.too_slow = list(content["too_slow"])
-        except (OSError, AttributeError, KeyError, TypeError, ValueError):
-            self.losses, self.too_slow = {}, []
+    def __init__(self, identity: str, model: str) -> None:
+        self._path = entries.Kind.CALIBRATIONS.path(key(identity, "losses"))
+        self._label = entries.Label(model, "what cache settings lose")
+        entry = entries.find(self._path)
+        self._losses: dict[str, float] = entry.notes if entry else {}
 
-    def save(self) -> None:
-        write_atomically(
-            self._path, json.dumps({"losses": self.losses, "too_slow": self.too_slow}).encode()
-        )
+    def known(self, settings: CacheSettings | None) -> float | None:
+        return self._losses.get(repr(settings))
 
-    def choice(self, start: CacheSettings, kernels: str) -> CacheSettings | None:
-        """What `auto` takes, or None if more must be measured."""
-        unknown = self.next_to_measure(start)
-        if unknown is None:
-            passing = (s for s in _rungs(start) if self.losses[s.name] <= BUDGET)
-            return next(passing, replace(EXACT, sparse_v=start.sparse_v))
-        if kernels not in self.too_slow:
-            return None
-        return _rungs(start)[max(_rungs(start).index(unknown), LADDER.index(UNMEASURED))]
+    def note(self, settings: CacheSettings | None, loss: float) -> float:
+        self._losses[repr(settings)] = loss
+        entries.write(self._path, self._label, self._losses)
+        return loss
 
-    def next_to_measure(self, start: CacheSettings) -> CacheSettings | None:
-        for settings in _rungs(start):
-            if settings.name not in self.losses:
-                return settings
-            if self.losses[settings.name] <= BUDGET:
-                break
-        return None
+
+def safe(start: CacheSettings) -> CacheSettings:
+    return _with_types(start, *SAFE)
+
+
+def choice(start: CacheSettings, losses: Losses) -> CacheSettings | None:
+    """The first rung that loses little enough. None if that takes a loss that is not known."""
+    for settings in (_with_types(start, *types) for types in LADDER):
+        if (passes := _passes(settings, losses)) is not False:
+            return settings if passes else None
+    return replace(EXACT, sparse_v=start.sparse_v)
+
+
+def _passes(settings: CacheSettings, losses: Losses) -> bool | None:
+    if (loss := losses(settings)) is None or loss <= BUDGET:
+        return None if loss is None else True
+    return None if (noise := losses(None)) is None else loss <= BUDGET + _NOISE_MARGIN * noise
+
+
+def _with_types(start: CacheSettings, type_k: str, type_v: str) -> CacheSettings:
+    qjl = start.qjl and type_k.startswith("turbo")
+    return replace(start, type_k=type_k, type_v=type_v, qjl=qjl)
 
 
 class PrecisionCheck:
-    def __init__(
-        self, files: ModelFiles, options: ModelOptions, runner: Runner, sample: list[int]
-    ) -> None:
-        self._record, self._runner = Record(files, options), runner
+    def __init__(self, record: Record, runner: Runner, sample: list[int]) -> None:
+        self._record, self._runner = record, runner
         # The sample and then the same again, which can only be predicted from packed pages.
         self._tokens = sample[:_SAMPLE_TOKENS] * 2
-        self._timed = False
+        self._noticed: float | None = None  # when progress was last shown
 
     def choose(self, start: CacheSettings) -> CacheSettings:
-        record, kernels = self._record, self._runner.kernels(start)
-        first_time = record.choice(start, kernels) is None
-        while (chosen := record.choice(start, kernels)) is None:
-            self._measure(record.next_to_measure(start) or start)
-        loss, first_loss = record.losses.get(chosen.name), record.losses.get(start.name)
-        if first_loss is None:
-            why = "measuring what this model loses would take too long here"
-        elif chosen == start:
-            why = f"it loses little on this model (KL divergence {first_loss:.4f}, budget {BUDGET})"
-        else:
-            why = (
-                f"{start.name} loses too much on this model "
-                f"(KL divergence {first_loss:.3f}, budget {BUDGET})"
-            )
-            why += f", and this loses {loss:.4f}" if loss is not None else ""
-        if first_time or chosen != start:
-            log.log(
-                logging.INFO if chosen == start else logging.WARNING,
-                "auto chose %s: %s.",
-                chosen.name,
-                why,
-            )
+        chosen, loss = choice(start, self._loss) or start, self._loss(start)
+        figures = f"(KL divergence {loss:.4f}, {self._allowance()})"
+        if chosen != start:
+            also = f", and this loses {self._loss(chosen):.4f}" if chosen.compressed else ""
+            why = f"{start.name} loses too much on this model {figures}{also}"
+            log.warning("auto chose %s: %s.", chosen.name, why)
+        elif self._noticed:
+            log.info("auto chose %s: it loses little on this model %s.", chosen.name, figures)
         return chosen
 
     def obey(self, settings: CacheSettings) -> CacheSettings:
-        if settings.compressed and settings.name not in self._record.losses:
-            self._measure(settings)
-        if (loss := self._record.losses.get(settings.name, 0)) > BUDGET:
+        """With a warning, if it is harmful."""
+        if settings.compressed and not _passes(settings, self._loss):
             log.warning(
-                "Warning: a %s cache changes this model's answers (KL divergence %.3f, where auto "
-                "allows %s). `anvil eval` compares the presets.", settings.name, loss, BUDGET,
+                "Warning: a %s cache changes this model's answers (KL divergence %.3f, %s). "
+                "`anvil eval` compares the presets.",
+                settings.name, self._loss(settings), self._allowance(),
             )  # fmt: skip
         return settings
 
-    def _measure(self, settings: CacheSettings) -> None:
-        record, runner = self._record, self._runner
-        if runner.kernels(settings) in record.too_slow:
-            return
-        if self._timed or self._is_quick():
-            self._timed = True
-            caches = [runner.new_cache(EXACT), runner.new_cache(settings)]
-            loss = compare(runner, self._tokens, caches, FIRST_PACKED)[1].divergence.mean()
-            record.losses[settings.name] = float(np.nan_to_num(loss, nan=np.inf))
-        else:
-            record.too_slow += {runner.kernels(settings), runner.kernels(EXACT)}
-        record.save()
+    def _allowance(self) -> str:
+        noise = self._record.known(None)
+        return f"budget {BUDGET}" + (
+            f" beside the model's own noise of {noise:.4f}" if noise else ""
+        )
 
-    def _is_quick(self) -> bool:
-        """A short feed that is already too slow saves waiting for a whole chunk."""
-        chunks = 2 * len(self._tokens) / PAGE
-        for size, timed in (1, False), (8, True), (PAGE, True):
-            cache = self._runner.new_cache(EXACT)
-            started = time.perf_counter()
-            np.array(self._runner.forward([Feed(self._tokens[:size], cache, size)])[0])
-            if timed and (time.perf_counter() - started) * chunks > _MOST_SECONDS:
-                return False
-        return True
+    def _loss(self, settings: CacheSettings | None) -> float:
+        if (known := self._record.known(settings)) is not None:
+            return known
+        exact, runner, total = self._exact, self._runner, 0.0
+        cache = runner.new_cache(settings) if settings else runner.noisy_cache()
+        rows = self._predictions(cache, f"a {settings.name} cache" if settings else "its own noise")
+        for (ids, p), row in zip(exact, rows, strict=True):
+            total += np.exp(p) @ (p - _with_rest(row, ids))
+        worst = np.inf if settings else 0.0  # a NaN fails a setting, and excuses none
+        return self._record.note(settings, float(np.nan_to_num(total / len(exact), nan=worst)))
+
+    @cached_property
+    def _exact(self) -> list[tuple[NDArray, NDArray]]:
+        """One pass serves every setting. All its logits would take half a gigabyte."""
+        kept = []
+        for row in self._predictions(self._runner.new_cache(EXACT), "an exact cache"):
+            ids = np.argpartition(-row, min(_KEPT_TOKENS, len(row) - 1))[:_KEPT_TOKENS].copy()
+            kept.append((ids, _with_rest(row, ids)))
+        return kept
+
+    def _predictions(self, cache: SequenceCache, what: str) -> Iterator[NDArray]:
+        """Log probabilities at each scored position."""
+        if self._noticed is None:
+            log.info("Measuring what compressing the cache costs this model. That is done once.")
+            self._noticed = time.monotonic()
+        step = min(scoring_step(self._runner, EXACT), PAGE // 2)
+        for chunk, logs in predictions(self._runner, self._tokens, cache, FIRST_PACKED, step):
+            yield from logs
+            if time.monotonic() - self._noticed > _NOTICE_SECONDS:
+                log.info("Measuring %s: %d%%", what, 100 * chunk.stop // (len(self._tokens) - 1))
+                self._noticed = time.monotonic()
 
 
-def _rungs(start: CacheSettings) -> list[CacheSettings]:
-    return [
-        replace(start, type_k=type_k, type_v=type_v, qjl=start.qjl and type_k.startswith("turbo"))
-        for type_k, type_v in LADDER
-    ]
+def _with_rest(logs: NDArray, ids: NDArray) -> NDArray:
+    """The log probabilities of `ids`, and then that of all the other tokens together."""
+    kept = np.maximum(logs[ids].astype(np.float64), -200)  # a masked token's is minus infinity
+    return np.append(kept, np.log(np.delete(np.exp(logs), ids).sum(dtype=np.float64) + 1e-30))

@@ -1,21 +1,17 @@
-"""Caches kept between requests, so that a prompt is read only from where it is new."""
+"""The prefix cache: KV caches kept between requests, so that only new tokens are prefilled."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..cache.sequence import SequenceCache, tree_bytes
 from ..turboquant.layout import PAGE
-from . import prompt_cache
-from .prompt_cache import Tree
-from .runner import Cache
 
 MOST_ENTRIES = 32  # in memory: a long-lived server's memory goes flat, however short its prompts
-MOST_SNAPSHOTS = 6  # of one entry; each holds all the recurrent state
 
 
 def shared_length(a: NDArray, b: NDArray) -> int:
@@ -28,33 +24,15 @@ def shared_length(a: NDArray, b: NDArray) -> int:
 class Prefix:
     """A cache, with exactly the tokens that are in it."""
 
-    tokens: NDArray[np.int32]
-    cache: Cache
-    snapshots: dict[int, Tree] = field(default_factory=dict)  # by length
-
-    @classmethod
-    def empty(cls, cache: Cache) -> "Prefix":
-        return cls(np.zeros(0, np.int32), cache)
+    cache: SequenceCache
+    tokens: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    snapshots: dict[int, list[Any]] = field(default_factory=dict)  # by length
+    chat: str = ""  # as in `Request`
 
     @cached_property
     def nbytes(self) -> int:
         """Asked only once it has stopped growing."""
-        snapshots = prompt_cache.tree_bytes(list(self.snapshots.values()))
-        return prompt_cache.cache_bytes(self.cache) + snapshots
-
-    def take_snapshot(self, length: int, beyond: int = 0) -> None:
-        """`beyond` tokens are in the cache after `length`: at most a step's, and only if paged.
-
-        The first snapshot is where conversations part; after it, the newest are the useful ones.
-        """
-        if prompt_cache.always_rewinds(self.cache):
-            self.snapshots.clear()
-        cache = self.cache
-        if beyond:  # so short a trim moves only offsets
-            prompt_cache.trim(cache := list(map(copy.copy, cache)), beyond)
-        self.snapshots[length] = prompt_cache.snapshot(cache)
-        for old in sorted(self.snapshots)[1 : 1 - MOST_SNAPSHOTS]:
-            del self.snapshots[old]
+        return self.cache.nbytes + tree_bytes(self.snapshots)
 
     def reusable(self, prompt: NDArray) -> int:
         """How many tokens of `prompt` need no computing. The last always does, for its logits."""
@@ -62,20 +40,21 @@ class Prefix:
         if shared == len(self.tokens):
             return shared
         saved = [length for length in self.snapshots if length <= shared]
-        return max([prompt_cache.resume_point(self.cache, shared), *saved])
+        return max([self.cache.resume_point(shared), *saved])
 
     def rewound(self, length: int, as_copy: bool) -> "Prefix":
         """At a length that `reusable` gave. Unless it is made `as_copy`, this one is used up."""
-        cache = prompt_cache.branch(self.cache, length) if as_copy else self.cache
+        cache = self.cache.branch(length) if as_copy else self.cache
         if length in self.snapshots:
-            prompt_cache.restore(cache, self.snapshots[length])
+            cache.restore(self.snapshots[length])
         elif length < len(self.tokens):
-            prompt_cache.trim(cache, len(self.tokens) - length)
+            cache.trim(len(self.tokens) - length)
+        cache.compact()
         earlier = {at: saved for at, saved in self.snapshots.items() if at <= length}
-        return Prefix(self.tokens[:length], cache, earlier)
+        return Prefix(cache, self.tokens[:length], earlier)
 
 
-def continues(prompt: NDArray, tokens: NDArray, snapshots: Sequence[int]) -> bool:
+def continues(prompt: NDArray, tokens: NDArray, snapshots: Iterable[int]) -> bool:
     """Whether `prompt` is the same conversation as `tokens`, so that it can take their place.
 
     It may leave out their answer, and the few tokens that opened it: templates rewrite those.
@@ -83,55 +62,87 @@ def continues(prompt: NDArray, tokens: NDArray, snapshots: Sequence[int]) -> boo
     return shared_length(prompt, tokens) >= max(snapshots, default=len(tokens)) - 8
 
 
-class ColdTier(Protocol):
-    def load(self, prompt: NDArray, longer_than: int) -> Prefix | None: ...
+class OnDisk(Protocol):
+    @property
+    def nbytes(self) -> int: ...
 
-    def save(self, prefix: Prefix, last_chance: bool) -> None: ...
+    def load(self) -> Prefix | None:
+        """None if it turns out to be damaged."""
 
 
-class PrefixStore:
-    def __init__(self, cold: ColdTier | None = None) -> None:
+class DiskTier(Protocol):
+    def find(self, prompt: NDArray, longer_than: int) -> OnDisk | None: ...
+
+    def save(self, prefix: Prefix, last_chance: bool) -> None:
+        """Starts to write it in the background, if that is worth it."""
+
+    def writing(self) -> Collection[Prefix]:
+        """Those whose memory a write still holds."""
+
+    def end_write(self, prefix: Prefix, wait: bool) -> None:
+        """Waits for its write, or gives that up. Then it may be changed."""
+
+
+class PrefixCache:
+    """`room` is always the bytes that kept prefixes may take, beside the running sequences.
+
+    With `patient`, nothing is streaming, so a write may be waited for and need not be given up.
+    """
+
+    def __init__(self, disk: DiskTier | None = None) -> None:
         self._entries: list[Prefix] = []  # the least recently used first
-        self._unsaved: set[Prefix] = set()
-        self._cold = cold
+        self._disk = disk
 
     @property
     def nbytes(self) -> int:
-        return sum(entry.nbytes for entry in list(self._entries))
+        held = {*self._entries, *(self._disk.writing() if self._disk else ())}
+        return sum(prefix.nbytes for prefix in held)
 
-    def take(self, tokens: Sequence[int], room: float = float("inf")) -> Prefix | None:
-        """The longest start of `tokens` that is kept. `room` is what a copy may take."""
+    def take(
+        self, tokens: Sequence[int], room: float, own: int = 0, patient: bool = True
+    ) -> Prefix | None:
+        """The longest start of `tokens` that is kept. The taker has `own` bytes beside `room`."""
         prompt = np.array(tokens, np.int32)
         lengths = {entry: entry.reusable(prompt) for entry in reversed(self._entries)}
         best = max(lengths, key=lambda entry: lengths[entry], default=None)
         length = lengths[best] if best else 0
-        if self._cold and (found := self._cold.load(prompt, length + 2 * PAGE)):
-            return found.rewound(found.reusable(prompt), as_copy=False)
+        stored = self._disk and self._disk.find(prompt, length + 2 * PAGE)
+        if stored and stored.nbytes <= room + own:
+            self.shrink_to(min(room, room + own - stored.nbytes), patient)
+            if found := stored.load():
+                return found.rewound(found.reusable(prompt), as_copy=False)
+            return self.take(tokens, room, own, patient)
         if not (best and length):
             return None
         self._entries.remove(best)
-        as_copy = best.nbytes <= room and not continues(prompt, best.tokens, list(best.snapshots))
+        same_chat = continues(prompt, best.tokens, best.snapshots)
+        as_copy = best.nbytes <= room and not same_chat
         if as_copy:
             self._entries.append(best)
-        else:
-            self._unsaved.discard(best)
+        elif self._disk:
+            self._disk.end_write(best, wait=patient and not same_chat)
+        self.shrink_to(room, patient)
         return best.rewound(length, as_copy)
 
     def keep(self, prefix: Prefix) -> None:
+        prefix.cache.compact()
         self._entries.append(prefix)
-        self._unsaved.add(prefix)
+        if self._disk:
+            self._disk.save(prefix, last_chance=False)
 
-    def shrink_to(self, room: float) -> None:
-        while self._entries and (len(self._entries) > MOST_ENTRIES or self.nbytes > room):
-            self._save(self._entries.pop(0), last_chance=True)
+    def shrink_to(self, room: float, patient: bool = True, share: float = float("inf")) -> None:
+        """Those beyond `share` go too, but may stay in memory until they are written."""
+        entries, most = self._entries, min(room, share)
+        while entries and (len(entries) > MOST_ENTRIES or sum(e.nbytes for e in entries) > most):
+            evicted = entries.pop(0)
+            if self._disk:
+                self._disk.save(evicted, last_chance=True)
+        if self._disk:
+            for prefix in self._disk.writing():
+                if prefix not in entries and self.nbytes > room:
+                    self._disk.end_write(prefix, wait=patient)
 
-    def save(self, last_chance: bool = False) -> None:
-        """Write to the cold tier what is worth writing. For when nothing else is running."""
-        for entry in self._entries:
-            if last_chance or entry in self._unsaved:
-                self._save(entry, last_chance)
-
-    def _save(self, entry: Prefix, last_chance: bool) -> None:
-        self._unsaved.discard(entry)
-        if self._cold:
-            self._cold.save(entry, last_chance)
+    def wait_for_writes(self) -> None:
+        if self._disk:
+            for prefix in self._disk.writing():
+                self._disk.end_write(prefix, wait=True)

@@ -44,7 +44,12 @@ def read_model(files: ModelFiles, options: ModelOptions) -> nn.Module:
             f"This model needs code of its own ({config['model_file']}). "
             "If you trust it, pass --trust-remote-code."
         )
-    model = _build(files, files.path, strict=True, trust_remote_code=options.trust_remote_code)
+    in_memory = isinstance(files, repack.UnsavedRepack)
+    model = _build(
+        files, files.path, strict=not in_memory, trust_remote_code=options.trust_remote_code
+    )
+    if in_memory:
+        fill(model, model.sanitize(tensors(files)), config)
     if "repacked_type" in config and intended_kernels(model, options)[0] != "cpu":
         unify_floats(model, config)
     return model
@@ -87,10 +92,35 @@ def outline_model(files: ModelFiles) -> nn.Module:
     return model
 
 
-def tensors(files: ModelFiles) -> dict[str, mx.array]:
-    """Every tensor beside the config, lazy, and under its stored name."""
+def tensors(files: ModelFiles, named: str = "") -> dict[str, mx.array]:
+    """The tensors beside the config whose stored names hold `named`. From files, they are lazy."""
+    if isinstance(files, repack.UnsavedRepack):
+        return {
+            part.name: mx.array(array).view(mx.bfloat16)
+            if part.dtype == "BF16"
+            else mx.array(array)
+            for part, array in files.arrays(named)
+        }
     found = sorted(files.path.glob("*.safetensors")) if files.path.is_dir() else []
-    return {name: w for file in found for name, w in mx.load(str(file)).items()}
+    return {name: w for file in found for name, w in mx.load(str(file)).items() if named in name}
+
+
+def fill(module: nn.Module, weights: dict[str, mx.array], config: dict[str, Any]) -> None:
+    """Give a module its weights. Each quantized matrix shows its own width."""
+
+    def scheme(path: str, layer: nn.Module) -> dict[str, Any] | bool:
+        if f"{path}.scales" not in weights:
+            return False
+        columns = layer.weight.shape[-1]
+        return {
+            "bits": weights[f"{path}.weight"].shape[-1] * 32 // columns,
+            "group_size": columns // weights[f"{path}.scales"].shape[-1],
+            "mode": (config.get("quantization") or {}).get("mode", "affine"),
+        }
+
+    nn.quantize(module, class_predicate=scheme)
+    module.load_weights(list(weights.items()))
+    module.eval()
 
 
 def fuse_adapter(model: nn.Module, path: str) -> None:

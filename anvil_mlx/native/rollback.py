@@ -12,12 +12,11 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
 from mlx_lm.models.gated_delta import gated_delta_update
 
-from ..cache.paged import PagedCache
+from ..cache.mlx_layer import Replay
 from . import seam
-from .runner import Cache
+from .anatomy import Anatomy
 
 _GATED_DELTA_MODELS = "mlx_lm.models.qwen3_5", "mlx_lm.models.qwen3_next"
 
@@ -45,13 +44,10 @@ def recording(recurrence: bool) -> Iterator[Tape]:
         _tape.reset(token)
 
 
-def why_no_rollback(model: nn.Module, stock: Cache) -> str | None:
-    replayable = sum(1 for _ in _gated_delta_layers(model))
-    if replayable < sum(type(layer) is ArraysCache for layer in stock):
+def why_no_rollback(model: nn.Module, anatomy: Anatomy) -> str | None:
+    if sum(1 for _ in _gated_delta_layers(model)) < anatomy.layer_kinds.get("recurrent", 0):
         return "its recurrent layers cannot be rolled back"
-    if any(type(layer) not in (KVCache, RotatingKVCache, ArraysCache) for layer in stock):
-        return "its kind of cache cannot be rolled back"
-    return None
+    return next(filter(None, (layer.why_no_rollback for layer in anatomy.stock)), None)
 
 
 def install(model: nn.Module) -> None:
@@ -64,28 +60,19 @@ def tap_hidden_states(final_norm: nn.Module) -> None:
     final_norm.__class__ = _tapped(final_norm.__class__, "hidden")
 
 
-def roll_back(cache: Cache, tape: Tape, row: int, fed: int, kept: int) -> None:
-    """Leave in `cache` the first `kept` of the `fed` tokens that `row` of the taped pass had."""
-    recurrent = iter(zip(tape.convolution_inputs, tape.updates, strict=True))
-    for layer in cache:
-        if isinstance(layer, ArraysCache):
-            _replay(layer, *next(recurrent), slice(row, row + 1), fed, kept)
-        elif isinstance(layer, PagedCache | KVCache):
-            layer.trim(fed - kept)
-        else:  # after several tokens at once, a window is in time order
-            layer.keys, layer.values = (x[..., : kept - fed, :] for x in (layer.keys, layer.values))
-            layer.trim(fed - kept)
+def replay(tape: Tape, row: int, fed: int, kept: int) -> Replay:
+    """For the first `kept` of the `fed` tokens that `row` of the taped pass had.
 
-
-def _replay(
-    layer: ArraysCache, inputs: mx.array, update: Any, row: slice, fed: int, kept: int
-) -> None:
-    """Only the recurrence is run again: not the projections, nor the experts."""
-    (*by_token, a_log, dt_bias, state, mask), options = update
-    layer[0] = mx.contiguous(inputs[row, kept : kept + inputs.shape[1] - fed])
-    state = None if state is None else state[row]
-    steps = (x[row, :kept] for x in by_token)
-    layer[1] = gated_delta_update(*steps, a_log, dt_bias, state, mask, **options)[1]
+    Only the recurrence is run again: not the projections, nor the experts.
+    """
+    own = slice(row, row + 1)
+    for inputs, update in zip(tape.convolution_inputs, tape.updates, strict=True):
+        (*by_token, a_log, dt_bias, state, mask), options = update
+        steps, state = (x[own, :kept] for x in by_token), None if state is None else state[own]
+        yield [
+            mx.contiguous(inputs[own, kept : kept + inputs.shape[1] - fed]),
+            gated_delta_update(*steps, a_log, dt_bias, state, mask, **options)[1],
+        ]
 
 
 def _gated_delta_layers(model: nn.Module) -> Iterator[nn.Module]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
@@ -9,12 +10,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ..cache.sequence import SequenceCache
+from ..errors import AnvilError
 from ..kernels import SPARSE_V_BUDGET, LayerSpec
-from ..turboquant.arrays import Array
+from ..turboquant.arrays import Array, namespace
 from ..turboquant.layout import PageFormat
 
-Cache: TypeAlias = list[Any]  # one entry a layer: a PagedCache, or one of mlx-lm's own
-Rounding: TypeAlias = Callable[[NDArray, bool], NDArray]  # (float32 rows, whether they are keys)
+Rounding: TypeAlias = Callable[[Array, bool], Array]  # (float32 rows, whether they are keys)
 
 
 class KeyProfile(NamedTuple):
@@ -67,7 +69,7 @@ class Feed(NamedTuple):
     """One sequence's share of a forward pass."""
 
     tokens: Any  # a list of ids, or an array of them that the runner itself made
-    cache: Cache
+    cache: SequenceCache
     outputs: int  # how many of the last tokens need logits
 
 
@@ -99,9 +101,27 @@ class Runner(ABC):
         """The name of the kernels that a cache with these settings runs on."""
 
     @abstractmethod
-    def new_cache(self, settings: CacheSettings) -> Cache: ...
+    def new_cache(self, settings: CacheSettings) -> SequenceCache: ...
 
-    def rounding_cache(self, rounding: Rounding) -> Cache:
+    @abstractmethod
+    def adopt(self, layers: list[Any]) -> SequenceCache:
+        """Round a cache's `for_model`, as a caller holds it. Refuses another model's."""
+
+    def noisy_cache(self) -> SequenceCache:
+        """An exact cache of one bit less than bfloat16. What that changes is only noise."""
+        return self.rounding_cache(_drop_a_bit)
+
+    def bytes_by_rank(self, cache: SequenceCache) -> list[int]:
+        return [cache.nbytes]
+
+    def bounded_pool(self) -> AbstractContextManager[None]:
+        """While this lasts, the device keeps no more freed memory than the plan allows."""
+        return nullcontext()
+
+    def forget_caches(self) -> None:  # noqa: B027
+        """Frees what it keeps for the settings of the caches made so far, which are all gone."""
+
+    def rounding_cache(self, rounding: Rounding) -> SequenceCache:
         """An exact cache of rounded rows, which imitates another runner's quantized one."""
         raise NotImplementedError("Only a runner that holds the whole model can do this.")
 
@@ -125,7 +145,21 @@ class Runner(ABC):
         raise NotImplementedError("Only a runner that holds its own layers can do this.")
 
 
-def all_logits(runner: Runner, tokens: list[int], cache: Cache, step: int) -> Iterable[Array]:
+def not_this_models() -> AnvilError:
+    return AnvilError(
+        "This cache does not belong to this model, or its layers differ in length. "
+        "Make one with anvil_mlx.make_prompt_cache(model)."
+    )
+
+
+def _drop_a_bit(rows: Array, is_key: bool) -> Array:
+    xp = namespace(rows)
+    return ((rows.view(xp.uint32) + 2**16) >> 17 << 17).view(xp.float32)
+
+
+def all_logits(
+    runner: Runner, tokens: list[int], cache: SequenceCache, step: int
+) -> Iterable[Array]:
     """Feed `tokens`, `step` at a time, and give the logits of each step."""
     for start in range(0, len(tokens), step):
         chunk = tokens[start : start + step]

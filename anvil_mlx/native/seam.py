@@ -15,7 +15,7 @@ import mlx.nn as nn
 from mlx_lm.models import base
 
 from ..cache.mlx_layer import PackedKV, UnsupportedAttentionError
-from .rows import Rows
+from ..cache.rows import Rows
 
 
 def install(model: nn.Module) -> None:

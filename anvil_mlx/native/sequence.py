@@ -4,30 +4,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..cache.sequence import SequenceCache
 from ..engine import Done, Event, Logprob, Request, Slot, Text
 from ..sampling import Sampler, top_logprobs
 from ..turboquant.arrays import Array, namespace
-from . import prompt_cache
 from .prefixes import Prefix
-from .runner import Cache
 from .vocabulary import Vocabulary
 
-
-@dataclass(frozen=True)
-class NativeRequest(Request):
-    """What only the Python API can ask for, since it holds arrays of the model's own."""
-
-    cache: Cache | None = None  # the caller's: `tokens` follow what is in it
-    sampler: Callable[[Array], Array] | None = None
-    keep_logits: bool = False
-    drop_first_space: bool = False
-    chunk: int | None = None
+INTERRUPTS = KeyboardInterrupt, SystemExit  # no fault of a request's
 
 
 class Drawn(NamedTuple):
@@ -36,30 +25,56 @@ class Drawn(NamedTuple):
 
 
 class Sequence:
-    """Made on the caller's thread, and from then on touched only by the scheduler's."""
+    """Made on the caller's thread, and from then on touched only by the scheduler's.
 
-    def __init__(self, request: NativeRequest, limit: int, vocabulary: Vocabulary) -> None:
-        self.request = request
+    An exception inside `with sequence:` becomes its `error`, and goes no further.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        limit: int,
+        vocabulary: Vocabulary,
+        sampler: Callable[[Array], Array] | None = None,
+        chunk: int | None = None,
+        keep_logits: bool = False,
+        drop_first_space: bool = False,
+    ) -> None:
+        """`limit` is the most tokens to generate, and `chunk` the most to prefill in one pass."""
+        self.request, self.chunk, self._keep_logits = request, chunk, keep_logits
+        self.error: BaseException | None = None
+        self.suspected = False  # it was in a pass that failed
         self.events: SimpleQueue[Event | BaseException] = SimpleQueue()
         self.ended = threading.Event()
         self.cancelled = False
         self.finish_reason: str | None = None
         self.tokens = list(request.tokens)  # the prompt, then the answer so far
         self.unread: deque[Drawn] = deque()
-        self.prefix = Prefix.empty([])
+        self.prefix = Prefix(SequenceCache([]))
         self.fed = 0  # how many tokens are in the cache
         self.prefill_end = len(self.tokens) - 1  # the last token is the one that is answered
         self.drafted = self.accepted = 0
         self.drafter_state: dict[Any, Any] = {}
         self._limit = limit
         self._vocabulary = vocabulary
-        self._detokenizer = vocabulary.detokenizer(request.drop_first_space)
-        self._sampler = request.sampler or Sampler(
-            request.sampling, request.tokens, request.logit_bias
-        )
+        self._detokenizer = vocabulary.detokenizer(drop_first_space)
+        self._sampler = sampler or Sampler(request.sampling, request.tokens, request.logit_bias)
         self._constraint = None if request.schema is None else vocabulary.constraint(request.schema)
         self._cached = 0
         self._started = self._first_token = self._last_token = 0.0
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, INTERRUPTS):
+            return False
+        self.error = self.error or error
+        return True
+
+    @property
+    def over(self) -> bool:
+        return bool(self.finish_reason or self.cancelled or self.error)
 
     @property
     def generated(self) -> int:
@@ -102,23 +117,27 @@ class Sequence:
         if self._constraint:
             self._constraint.advance(token)
         text = self._text_of(token)
-        logits = drawn.logits if self.request.keep_logits else None
+        logits = drawn.logits if self._keep_logits else None
         likeliest = top_logprobs(drawn.logits, token, self.request.logprobs)
         logprobs = [Logprob(self._vocabulary.token_bytes(i), p) for i, p in likeliest]
         self.events.put(Text(text, token, self.finish_reason, token == drafted, logprobs, logits))
         return token
 
     def read_all(self, but: int = 0) -> None:
-        while len(self.unread) > but and not self.finish_reason:
+        while len(self.unread) > but and not (self.finish_reason or self.error):
             self.read_token()
 
     def slot(self) -> Slot:
         prompt = len(self.request.tokens)
         return Slot(prompt, min(self.fed, prompt), self.generated)
 
-    def end(self, error: BaseException | None = None) -> None:
-        self.events.put(error or self._done())
-        self.prefix, self.drafter_state = Prefix.empty([]), {}
+    def drop_cache(self) -> None:
+        self.prefix = Prefix(SequenceCache([]))
+
+    def end(self, bytes_by_rank: list[int] | None = None) -> None:
+        self.events.put(self.error or self._done(bytes_by_rank or [0]))
+        self.drop_cache()
+        self.drafter_state = {}
         self.unread.clear()
         self.ended.set()
 
@@ -136,11 +155,10 @@ class Sequence:
             text += self._detokenizer.last_segment.removesuffix("\ufffd")  # half a character
         return text
 
-    def _done(self) -> Done:
+    def _done(self, by_rank: list[int]) -> Done:
         prefilled = min(self.fed, len(self.request.tokens)) - self._cached
         prefill_time = (self._first_token or time.perf_counter()) - self._started
         decode_time = self._last_token - self._first_token
-        by_rank = prompt_cache.bytes_by_rank(self.prefix.cache)
         return Done(
             finish_reason=self.finish_reason or "cancelled",
             prompt_tokens=len(self.request.tokens),
@@ -150,7 +168,7 @@ class Sequence:
             decode_tps=(self.generated - 1) / decode_time if decode_time else 0.0,
             cache_bytes=sum(by_rank),
             cache_bytes_by_rank=by_rank,
-            cache_bytes_f16=prompt_cache.cache_bytes_f16(self.prefix.cache),
+            cache_bytes_f16=self.prefix.cache.nbytes_f16,
             drafted=self.drafted,
             accepted=self.accepted,
         )

@@ -1,4 +1,7 @@
-"""Decides how many tokens to draft, from measured acceptance and measured step times."""
+"""A round of speculative decoding: catch up, draft, and after the model's pass, verify.
+
+How many tokens to draft is decided from measured acceptance and measured step times.
+"""
 
 import time
 from collections import defaultdict
@@ -7,7 +10,8 @@ from collections.abc import Sequence as Items
 from typing import NamedTuple, Protocol
 
 from ..kernels import MAX_STEP
-from .prompt_cache import always_rewinds
+from ..turboquant.arrays import Array
+from .runner import Feed
 from .sequence import Sequence
 
 _ROW_COST = 0.15  # until it is measured: what one more row adds to a step, as a share of it
@@ -53,18 +57,20 @@ class Speculator:
         self._idle_steps: dict[Drafter, int] = defaultdict(int)
         self._last_step: tuple[int, float] | None = None  # rows, seconds
 
-    def draft(self, sequence: Sequence, rows: int) -> list[int]:
-        """`rows` are in the step already.
+    def catch_up(self, decoding: list[Sequence]) -> None:
+        """A draft follows the newest token, which may still be on its way.
 
-        While drafts do not pay, this judges without the newest token, and so never waits for it.
+        While drafts do not pay, this judges without that token, and so never waits for it.
         """
-        if sequence.request.cache is not None and not always_rewinds(sequence.request.cache):
-            return []  # its owner may stop reading in the middle of an accepted draft
-        if not (choice := self._drafters and self._choose(sequence, rows)):
+        for sequence in decoding if self._drafters else ():
+            with sequence:
+                if sequence.unread and not sequence.over and self._choose(sequence, len(decoding)):
+                    sequence.read_all()
+
+    def draft(self, sequence: Sequence, rows: int) -> list[int]:
+        """Guesses to feed after the sequence's last token. `rows` are in the step already."""
+        if sequence.unread or not (choice := self._drafters and self._choose(sequence, rows)):
             return []
-        if sequence.unread:
-            sequence.read_all()
-            return [] if sequence.finish_reason else self.draft(sequence, rows)
         drafter, kind, depth = choice
         started = time.perf_counter()
         guesses = drafter.propose(sequence, depth)
@@ -77,6 +83,26 @@ class Speculator:
         self._idle_steps[drafter] = 0
         self._bets(sequence)[drafter] = _Bet(kind, len(sequence.tokens), guesses)
         return guesses
+
+    def verify(self, sequence: Sequence, feed: Feed, logits: Array) -> int:
+        """Draws from each row while the draft agrees, and returns how many tokens stay cached.
+
+        Every token comes from the model's own distribution, so a draft changes only the speed.
+        """
+        if sequence.finish_reason:
+            return 1
+        sequence.draw(logits[0])
+        if feed.outputs == 1:
+            return 1
+        draft, kept = feed.tokens[1:], 1
+        for guess in draft:
+            if sequence.read_token(guess) != guess or sequence.finish_reason:
+                break
+            sequence.draw(logits[kept])
+            kept += 1
+        sequence.read_all()
+        sequence.drafted += len(draft)
+        return kept
 
     def timed(self, rows: int, seconds: float) -> None:
         """Two steps in a row differ in little but their rows, whatever the depth or the load."""

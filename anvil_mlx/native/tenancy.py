@@ -5,81 +5,81 @@ from functools import lru_cache
 
 import numpy as np
 
+from ..cache.sequence import SequenceCache
 from ..plan import Plan
-from . import prompt_cache
-from .prefixes import Prefix, PrefixStore
-from .runner import Cache
+from .prefixes import Prefix, PrefixCache
 from .sequence import Sequence
 
 _GRAIN = 256  # tokens: a sequence is charged a little ahead of its length
 _PREFIX_SHARE = 0.25  # of the budget; the rest is left to the system unless sequences need it
-# A second question about the same long text parts from the first somewhere near its end.
-_BEFORE_THE_END = 128, 1024
 
 
-class Tenancy:
+class CacheManager:
+    """The scheduler's usual `CacheProvider`."""
+
     def __init__(
-        self, plan: Plan, ctx: int, new_cache: Callable[[], Cache], prefixes: PrefixStore
+        self,
+        plan: Plan,
+        ctx: int,
+        most_snapshots: int,
+        new_cache: Callable[[], SequenceCache],
+        prefixes: PrefixCache,
     ) -> None:
-        self.prefixes = prefixes
-        self._new_cache = new_cache
+        self._prefixes, self._new_cache, self._most_snapshots = prefixes, new_cache, most_snapshots
         longest = plan.sizes(ctx)
         self._room = plan.budget.bytes - longest.weights - longest.scratch
-        self._prefix_room = max(plan.budget.bytes * _PREFIX_SHARE, 2 * (longest.kv + longest.state))
-
-        @lru_cache(maxsize=4096)
-        def charge(grains: int) -> int:
-            sizes = plan.sizes(min(grains * _GRAIN, ctx))
-            return sizes.kv + sizes.state
-
-        self._charge = charge
+        self._prefix_share = max(plan.budget.bytes * _PREFIX_SHARE, 2 * longest.sequence)
+        self._charge = lru_cache(4096)(lambda n: plan.sizes(min(n * _GRAIN, ctx)).sequence)
 
     def fits(self, sequences: list[Sequence], spare: bool = False) -> bool:
-        """With `spare`, also when each has grown a little, so that none is soon suspended."""
         return self._used(sequences, spare) <= self._room
 
-    def evict_for(self, sequences: list[Sequence]) -> None:
-        self.prefixes.shrink_to(min(self._room - self._used(sequences), self._prefix_room))
+    def make_room(self, sequences: list[Sequence]) -> None:
+        streaming = any(sequence.generated for sequence in sequences)
+        room = self._room - self._used(sequences)
+        self._prefixes.shrink_to(room, not streaming, self._prefix_share)
 
-    def move_in(self, sequence: Sequence, active: list[Sequence]) -> Prefix:
-        if sequence.request.cache is not None:
-            earlier = prompt_cache.cached_length(sequence.request.cache)
-            prompt_cache.reserve(sequence.request.cache, earlier + len(sequence.tokens))
-            return Prefix.empty(sequence.request.cache)
-        kept = self.prefixes.take(sequence.tokens, self._room - self._used(active))
-        self.evict_for(active)
-        prefix = kept or Prefix.empty(self._new_cache())
-        prompt_cache.reserve(prefix.cache, len(sequence.tokens))
+    def acquire(self, sequence: Sequence, active: list[Sequence]) -> Prefix:
+        room, own = self._room - self._used(active), self._used([sequence])
+        kept = self._prefixes.take(sequence.tokens, room, own, patient=len(active) == 1)
+        self.make_room(active)
+        prefix = kept or Prefix(self._new_cache())
+        prefix.cache.reserve(len(sequence.tokens))
         return prefix
 
-    def move_out(self, sequence: Sequence) -> None:
-        self.keep(sequence)
-        sequence.prefix = Prefix.empty([])
-
-    def keep(self, sequence: Sequence) -> None:
-        """Also the work of a request that was cancelled."""
-        if sequence.request.cache is None and sequence.fed:
+    def release(self, sequence: Sequence) -> None:
+        """Also keeps the work of a request that was cancelled."""
+        if sequence.fed:
             sequence.prefix.tokens = np.array(sequence.tokens[: sequence.fed], np.int32)
-            self.prefixes.keep(sequence.prefix)
+            sequence.prefix.chat = sequence.request.chat
+            self._prefixes.keep(sequence.prefix)
 
     def next_stop(self, sequence: Sequence) -> int:
-        """The next length at which the prefill must pause, for a snapshot."""
-        return min(stop for stop in self._stops(sequence) if stop > sequence.fed)
+        stops = [*self._snapshot_lengths(sequence), sequence.prefill_end]
+        return min(stop for stop in stops if stop > sequence.fed)
 
     def reached(self, sequence: Sequence, length: int) -> None:
-        if sequence.request.cache is None and length in self._stops(sequence):
-            sequence.prefix.take_snapshot(length, beyond=sequence.fed - length)
+        if length not in (wanted := self._snapshot_lengths(sequence)):
+            return
+        snapshots = sequence.prefix.snapshots
+        for old in sorted(snapshots.keys() - set(wanted)):  # from earlier turns
+            if len(snapshots) >= self._most_snapshots:
+                del snapshots[old]
+        snapshots[length] = sequence.prefix.cache.snapshot(back=sequence.fed - length)
 
-    def _stops(self, sequence: Sequence) -> list[int]:
-        """A snapshot at the end makes a repeated request exact. The others are for layers that
-        cannot rewind."""
+    def _snapshot_lengths(self, sequence: Sequence) -> list[int]:
+        """Where a later prompt may part from this one, the likeliest first.
+
+        The one at the end makes a repeated request exact. The rest are for layers that cannot
+        rewind: the next turn, a second question about a long text, a shared system prompt.
+        """
         end = sequence.prefill_end
-        if sequence.request.cache is not None or prompt_cache.always_rewinds(sequence.prefix.cache):
+        if sequence.prefix.cache.always_rewinds:
             return [end]
-        near_the_end = [end - back for back in _BEFORE_THE_END if end > 2 * back]
-        return [end, *near_the_end, *(at for at in sequence.request.boundaries if at < end)]
+        turns = [at for at in sequence.request.boundaries if at < end]
+        near, far = ([end - back] if end > 2 * back else [] for back in (128, 1024))
+        ranked = [*turns[-1:], *near, *turns[:1], end, *reversed(turns), *far]
+        return list(dict.fromkeys(ranked))[: self._most_snapshots]
 
     def _used(self, sequences: list[Sequence], spare: bool = False) -> int:
-        """A caller's own cache is the caller's to budget."""
-        ours = (s for s in sequences if s.request.cache is None)
-        return sum(self._charge(len(s.tokens) // _GRAIN + 1 + spare) for s in ours)
+        return sum(self._charge(len(s.tokens) // _GRAIN + 1 + spare) for s in sequences)

@@ -75,7 +75,15 @@ def scan() -> tuple[list[Chat], list[AnvilError]]:
 
 
 def remove(text: str) -> None:
-    _file(find_id(text)).unlink()
+    """Its cached prompts hold its text, so they go with it."""
+    from ..derived import entries, upkeep
+
+    _file(chat_id := find_id(text)).unlink()
+    upkeep.sweep(entries.Kind.PROMPTS, lambda entry: entry.notes["chat"] == chat_id)
+
+
+def exists(chat_id: str) -> bool:
+    return _file(chat_id).exists()
 
 
 def _read(chat_id: str) -> Chat:

@@ -150,11 +150,6 @@ class ModelFiles(ABC):
         """Changes when the weights do, without reading them."""
         return _digest([file_stamp(file) for file in self.weight_files if file.exists()])
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """A repacked copy has its GGUF's, so what was measured on one holds for both."""
-        return self.config.get("repacked_fingerprint") or _digest([self.config, self.file_identity])
-
     def _check_sizes(self, config: Any) -> None:
         if not isinstance(config, dict):
             raise AnvilError(f"In the config of {self.path}, text_config is not an object.")

@@ -1,5 +1,6 @@
 """cache: what Anvil keeps on disk to start sooner."""
 
+import time
 from typing import Annotated
 
 import typer
@@ -16,24 +17,33 @@ def cache(
     clear: Annotated[bool, typer.Option("--clear", help="The same as `clear`.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show or clear the prompts and repacked GGUFs kept on disk."""
-    from anvil_mlx import disk_cache
+    """Show or clear what is kept on disk to start sooner: prompts, repacks, kernels and more."""
+    from anvil_mlx.derived import entries, upkeep
 
     if action not in ("show", "clear"):
         raise AnvilError(f"`anvil cache` can show or clear, not {action!r}.")
-    entries = disk_cache.describe()
-    total = sum(entry["bytes"] for entry in entries)
-    if clear or action == "clear":
-        disk_cache.clear()
-        say(f"Cleared {len(entries)} entries; freed {format_bytes(total)}.")
-        entries, total = [], 0
+    rows = upkeep.describe()
+    if clearing := clear or action == "clear":
+        upkeep.clear()
+        before, rows = rows, upkeep.describe()
+        freed = sum(row.bytes for row in before) - sum(row.bytes for row in rows)
+        say(f"Cleared {len(before) - len(rows)} entries; freed {format_bytes(max(freed, 0))}.")
+        if rows:
+            raise AnvilError(f"{len(rows)} entries could not be deleted. Is their disk read-only?")
+    total = sum(row.bytes for row in rows)
     if as_json:
-        print_json(
-            {"folder": str(disk_cache.prompts_folder()), "total_bytes": total, "entries": entries}
-        )
-    elif entries:
-        rows = [(e["model"], e["holds"], format_bytes(e["bytes"]), e["used"]) for e in entries]
-        print_table(("MODEL", "HOLDS", "SIZE", "LAST USED"), rows)
+        listed = [
+            row.label._asdict() | {"bytes": row.bytes, "used": _when(row.used)} for row in rows
+        ]
+        folder = str(entries.Kind.PROMPTS.folder)
+        print_json({"folder": folder, "total_bytes": total, "entries": listed})
+    elif rows:
+        cells = [(*row.label, format_bytes(row.bytes), _when(row.used)) for row in rows]
+        print_table(("MODEL", "HOLDS", "SIZE", "LAST USED"), cells)
         print(f"\n{format_bytes(total)} in all. `anvil cache clear` deletes it.")
-    elif not clear and action == "show":
+    elif not clearing:
         say("Nothing is cached on disk.")
+
+
+def _when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))

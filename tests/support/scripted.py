@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from anvil_mlx.cache.sequence import SequenceCache
 from anvil_mlx.native import loader
 from anvil_mlx.native.engine import ThreadedEngine
 from anvil_mlx.native.runner import Runner
@@ -12,20 +13,44 @@ from anvil_mlx.store.folder import ModelFolder
 
 
 class _Tape:
-    """A cache that holds the tokens themselves."""
+    """A layer's cache that holds the tokens themselves."""
+
+    nbytes = nbytes_f16 = 0
+    always_rewinds = False
 
     def __init__(self, tokens):
-        self.tokens = tokens
-        self.nbytes = 0
+        self.tokens, self.for_model = tokens, self
 
-    def size(self):
+    @property
+    def offset(self):
         return len(self.tokens)
 
-    def is_trimmable(self):
-        return True
+    def reserve(self, tokens):
+        pass
+
+    def compact(self):
+        pass
+
+    def resume_point(self, length):
+        return length
 
     def trim(self, count):
         del self.tokens[len(self.tokens) - count :]
+
+    def branch(self, length):
+        return _Tape(self.tokens[:])
+
+    def snapshot(self):
+        return self.offset
+
+    def restore(self, length):
+        del self.tokens[length:]
+
+    def save(self):
+        return self.tokens[:]
+
+    def load(self, tokens):
+        self.tokens = tokens
 
 
 class ScriptedRunner(Runner):
@@ -44,19 +69,22 @@ class ScriptedRunner(Runner):
         return "scripted"
 
     def new_cache(self, settings):
-        return [_Tape(self.no_tokens())]
+        return self.adopt([_Tape(self.no_tokens())])
+
+    def adopt(self, layers):
+        return SequenceCache(layers)
 
     def forward(self, feeds):
         return [self._forward(feed) for feed in feeds]
 
     def settle(self, feed, kept):
-        feed.cache[0].trim(len(feed.tokens) - kept)
+        feed.cache.trim(len(feed.tokens) - kept)
 
     def launch(self, arrays):
         list(arrays)
 
     def _forward(self, feed):
-        tape = feed.cache[0].tokens
+        tape = feed.cache.layers[0].tokens
         tape.extend(np.array(feed.tokens).tolist())
         logits = np.zeros((feed.outputs, self._vocabulary), np.float32)
         for row in range(feed.outputs):

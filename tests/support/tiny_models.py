@@ -61,6 +61,7 @@ ARCHITECTURES = {
         "vocab_size_per_layer_input": VOCABULARY,
     },
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 32},
+    "nanbeige": {"num_loops": 2},  # runs its layers twice, with a cache for each time
     "gemma2": {},  # soft-caps its scores by hand, which the seam cannot serve
     "deepseek_v3": {  # MLA
         "num_key_value_heads": 4,
@@ -71,7 +72,7 @@ ARCHITECTURES = {
         "v_head_dim": 16,
     },
 }
-PAGED = ["llama", "qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "gemma4_text", "gpt_oss"]
+PAGED = ["llama", "qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "gemma4_text", "gpt_oss", "nanbeige"]
 CACHE_FAMILIES = ["llama", "qwen3_5", "gemma4_text"]  # dense, recurrent, sliding
 
 

@@ -15,10 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...budget import memory_budget, wire
+from ...cache.sequence import tree_bytes
 from ...errors import AnvilError
 from ...options import ModelOptions
 from ...store import open_files
-from .. import calibration, prompt_cache, reading
+from .. import calibration, reading
 from ..anatomy import examine
 from ..footprint import weight_bytes
 from ..kernel_choice import MlxKernelChoice
@@ -51,7 +52,7 @@ class Rank:
     def load(self, method: str, bits: int | None, batches: bool) -> None:
         self._model = model = reading.read_model(self._files, self._options)
         sharding.cut(model, method, self._group, bits)
-        anatomy = replace(examine(model), batches=batches)
+        self._anatomy = anatomy = replace(examine(model), batches=batches)
         if self._options.wire:
             wire(weight_bytes(model))
         reading.materialise(model, None)
@@ -59,51 +60,58 @@ class Rank:
         self._runner = MlxRunner(model, anatomy, kernels)
 
     def calibrate(self, tokens: list[int]) -> None:
-        self._runner.profiles = calibration.measure(self._runner, self._model, tokens)
+        self._runner.profiles = calibration.measure(
+            self._runner, self._model, self._anatomy, tokens
+        )
 
     def kernels(self, settings: list[Any]) -> str:
         return self._runner.kernels(CacheSettings(*settings))
 
-    def new_cache(self, number: int, settings: list[Any]) -> bool:
-        self._held[number] = self._runner.new_cache(CacheSettings(*settings))
-        return prompt_cache.always_rewinds(self._held[number])
+    def new_cache(self, number: int, settings: list[Any] | None) -> bool:
+        """With no settings, a noisy one."""
+        runner = self._runner
+        cache = runner.new_cache(CacheSettings(*settings)) if settings else runner.noisy_cache()
+        self._held[number] = cache
+        return cache.always_rewinds
 
     def forward(self, feeds: list[tuple[list[int], int, int]]) -> list[list[int]]:
         """For each feed, its cache's bytes, and what they would be uncompressed."""
         self._feeds = {n: Feed(tokens, self._held[n], outputs) for tokens, n, outputs in feeds}
         own = list(self._feeds.values())
-        pairs = zip(own, self._runner.forward(own), strict=True)
-        # Every rank must evaluate the same collectives, in the same order.
-        mx.eval(logits := [rows for feed, rows in pairs if feed.outputs])
+        with self._runner.bounded_pool():
+            pairs = zip(own, self._runner.forward(own), strict=True)
+            # Every rank must evaluate the same collectives, in the same order.
+            mx.eval(logits := [rows for feed, rows in pairs if feed.outputs])
         self.logits = list(map(np.asarray, logits)) if self._group.rank() == 0 else []
-        return [
-            [prompt_cache.cache_bytes(f.cache), prompt_cache.cache_bytes_f16(f.cache)] for f in own
-        ]
+        return [[feed.cache.nbytes, feed.cache.nbytes_f16] for feed in own]
 
     def settle(self, number: int, kept: int) -> None:
         self._runner.settle(self._feeds.pop(number), kept)
 
     def reserve(self, number: int, tokens: int) -> None:
-        prompt_cache.reserve(self._held[number], tokens)
+        self._held[number].reserve(tokens)
+
+    def compact(self, number: int) -> None:
+        self._held[number].compact()
 
     def trim(self, number: int, count: int) -> None:
-        prompt_cache.trim(self._held[number], count)
+        self._held[number].trim(count)
 
     def resume_point(self, number: int, length: int) -> int:
-        return prompt_cache.resume_point(self._held[number], length)
+        return self._held[number].resume_point(length)
 
     def is_trimmable(self, number: int) -> bool:
-        return all(layer.is_trimmable() for layer in self._held[number])
+        return all(layer.is_trimmable() for layer in self._held[number].for_model)
 
     def branch(self, number: int, new: int, length: int) -> None:
-        self._held[new] = prompt_cache.branch(self._held[number], length)
+        self._held[new] = self._held[number].branch(length)
 
     def snapshot(self, number: int, new: int) -> int:
-        self._held[new] = prompt_cache.snapshot(self._held[number])
-        return prompt_cache.tree_bytes(self._held[new])
+        self._held[new] = self._held[number].snapshot()
+        return tree_bytes(self._held[new])
 
     def restore(self, number: int, snapshot: int) -> None:
-        prompt_cache.restore(self._held[number], self._held[snapshot])
+        self._held[number].restore(self._held[snapshot])
 
     def forget(self, number: int) -> None:
         self._held.pop(number, None)

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from dataclasses import asdict, astuple, replace
 from importlib.metadata import version
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...budget import Budget
-from ...cache.own import OwnCache
+from ...cache.sequence import SequenceCache
 from ...errors import AnvilError
 from ...kernels import MLX_CHUNK
 from ...options import ModelOptions
 from ...store.files import ModelFiles
-from ..runner import Cache, CacheSettings, Feed, Profiles, Runner
+from ..runner import CacheSettings, Feed, Profiles, Runner, not_this_models
 from .ranks import Ranks
 from .sharding import Split
 
@@ -40,19 +40,33 @@ class _Held:
         weakref.finalize(self, ranks.queue, "forget", self.number)
 
 
-class _Checkpoint(NamedTuple):
+class _Snapshot(NamedTuple):
     offset: int
-    snapshot: _Held
+    held: _Held
 
 
-class RemoteCache(_Held, OwnCache):
-    """All the layers of one sequence's cache."""
+class RemoteCache(_Held):
+    """All the layers of one sequence's cache, as one `LayerCache`."""
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__(ranks)
         self.offset = self.nbytes_f16 = 0
         self.bytes_by_rank: Sequence[int] = ()
+        self.always_rewinds = True
         self._ranks = ranks
+
+    @property
+    def for_model(self) -> Self:
+        return self
+
+    def compact(self) -> None:
+        self._ranks.queue("compact", self.number)
+
+    def save(self) -> NoReturn:
+        raise NotImplementedError("Across machines, prompts are cached in memory only.")
+
+    def load(self, saved: object) -> NoReturn:
+        self.save()
 
     def reserve(self, tokens: int) -> None:
         self._ranks.queue("reserve", self.number, tokens)
@@ -78,14 +92,14 @@ class RemoteCache(_Held, OwnCache):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.branch(self.offset)
 
-    def checkpoint(self) -> _Checkpoint:
+    def snapshot(self) -> _Snapshot:
         snapshot = _Held(self._ranks)
         snapshot.nbytes = max(self._ranks.call("snapshot", self.number, snapshot.number)[0])
-        return _Checkpoint(self.offset, snapshot)
+        return _Snapshot(self.offset, snapshot)
 
-    def restore(self, checkpoint: Sequence[Any]) -> None:
-        self.offset, snapshot = checkpoint
-        self._ranks.queue("restore", self.number, snapshot.number)
+    def restore(self, snapshot: _Snapshot) -> None:
+        self.offset = snapshot.offset
+        self._ranks.queue("restore", self.number, snapshot.held.number)
 
 
 class ClusterRunner(Runner):
@@ -132,24 +146,34 @@ class ClusterRunner(Runner):
             self._ranks.call("kernels", astuple(settings))[0], key=("metal", "reference").index
         )
 
-    def new_cache(self, settings: CacheSettings) -> Cache:
+    def new_cache(self, settings: CacheSettings) -> SequenceCache[RemoteCache]:
+        return self._remote_cache(astuple(settings))
+
+    def noisy_cache(self) -> SequenceCache[RemoteCache]:
+        return self._remote_cache(None)
+
+    def _remote_cache(self, settings: tuple[object, ...] | None) -> SequenceCache[RemoteCache]:
         cache = RemoteCache(self._ranks)
-        cache.always_rewinds = all(
-            self._ranks.call("new_cache", cache.number, astuple(settings))[0]
-        )
-        return [cache]
+        cache.always_rewinds = all(self._ranks.call("new_cache", cache.number, settings)[0])
+        return SequenceCache([cache])
+
+    def adopt(self, layers: list[Any]) -> SequenceCache[RemoteCache]:
+        if [getattr(layer, "_ranks", None) for layer in layers] != [self._ranks]:
+            raise not_this_models()
+        return SequenceCache(layers)
+
+    def bytes_by_rank(self, cache: SequenceCache[RemoteCache]) -> list[int]:
+        return [size for layer in cache.layers for size in layer.bytes_by_rank]
 
     def forward(self, feeds: Sequence[Feed]) -> list[NDArray]:
-        if any(getattr(feed.cache[0], "_ranks", None) is not self._ranks for feed in feeds):
-            raise AnvilError("This cache does not belong to this model.")
-        asked = [(list(feed.tokens), feed.cache[0].number, feed.outputs) for feed in feeds]
+        asked = [(list(feed.tokens), feed.cache.layers[0].number, feed.outputs) for feed in feeds]
         sizes, logits = self._ranks.call("forward", asked)
         for feed, by_rank in zip(feeds, zip(*sizes, strict=True), strict=True):
-            (cache,), (packed, plain) = feed.cache, zip(*by_rank, strict=True)
+            (cache,), (packed, plain) = feed.cache.layers, zip(*by_rank, strict=True)
             cache.bytes_by_rank, cache.nbytes, cache.nbytes_f16 = packed, max(packed), sum(plain)
             cache.offset += len(feed.tokens)
         return [logits.pop(0) if feed.outputs else np.empty((0, 0)) for feed in feeds]
 
     def settle(self, feed: Feed, kept: int) -> None:
-        feed.cache[0].offset -= len(feed.tokens) - kept
-        self._ranks.queue("settle", feed.cache[0].number, kept)
+        feed.cache.layers[0].offset -= len(feed.tokens) - kept
+        self._ranks.queue("settle", feed.cache.layers[0].number, kept)

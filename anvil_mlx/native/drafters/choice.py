@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import mlx.core as mx
 import mlx.nn as nn
 
 from ...errors import OptionError
@@ -21,6 +20,7 @@ class Drafts:
     lookup: bool = False
     head: Head | None = None  # with lazy weights
     small_model: ModelFiles | None = None
+    head_files: ModelFiles | None = None  # where they are not the model's own
 
 
 def choose(
@@ -28,7 +28,7 @@ def choose(
 ) -> Drafts:
     if asked == "off":
         return Drafts("off")
-    if obstacle := rollback.why_no_rollback(model, anatomy.stock):
+    if obstacle := rollback.why_no_rollback(model, anatomy):
         if asked == "auto":
             return Drafts("off")
         raise OptionError(f"This model cannot use --draft {asked}: {obstacle}.")
@@ -60,7 +60,7 @@ def choose(
         return Drafts(asked, small_model=other)
     if not head:
         raise OptionError(f"{asked} holds no MTP head.")
-    return Drafts(asked, head=head)
+    return Drafts(asked, head=head, head_files=other)
 
 
 def check_same_tokenizer(name: str, ours: Any, theirs: Any) -> None:
@@ -74,12 +74,11 @@ def _nextn(
     files: ModelFiles, model: nn.Module, anatomy: Anatomy, alone: bool = False
 ) -> Head | None:
     """By its tensors: configs go on naming a head that a conversion has dropped."""
-    tensors: dict[str, mx.array] = reading.tensors(files)
-    weights = {name: w for name, w in tensors.items() if alone or "mtp." in name}
+    weights = reading.tensors(files, "" if alone else "mtp.")
     if not any(name.endswith(nextn.MARK) for name in weights):
         return None
     # Files in transformers' layout, which the convolutions show, store every norm less 1.
-    convolutions = [w for name, w in tensors.items() if name.endswith("conv1d.weight")]
+    convolutions = list(reading.tensors(files, "conv1d.weight").values())
     zero_centred = (
         convolutions[0].shape[-1] != 1 if convolutions else any("mtp." in n for n in weights)
     )

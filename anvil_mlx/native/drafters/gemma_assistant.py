@@ -6,13 +6,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import gemma4_text
-from mlx_lm.models.cache import RotatingKVCache
 
-from ...cache.mlx_layer import MlxLayerCache
 from ...errors import AnvilError
 from ..anatomy import Anatomy
-from ..runner import Cache
-from .heads import Head, fill
+from .heads import Cache, Head, fill
 
 
 def suits(target: nn.Module) -> bool:
@@ -68,8 +65,8 @@ class GemmaAssistant(Head):
         embedded = target.embed_tokens(tokens) * target.embed_scale
         x = module.pre_projection(mx.concatenate([embedded, hidden], axis=-1))
         for layer in module.model["layers"]:
-            source = cache[self._source[layer.layer_type]]
-            x, _, _ = layer(x, shared_kv=_stored(source), offset=source.offset)
+            source = cache.layers[self._source[layer.layer_type]]
+            x, _, _ = layer(x, shared_kv=source.as_last_token_saw_it(), offset=source.offset)
         x = module.model["norm"](x)
         return self._logits(x), module.post_projection(x)
 
@@ -87,12 +84,3 @@ class GemmaAssistant(Head):
         logits = mx.full(len(ordering), -mx.inf)
         logits[ids] = embedding(ids) @ x.flatten()
         return logits[None, None]
-
-
-def _stored(layer: Any) -> tuple[Any, Any]:
-    if isinstance(layer, MlxLayerCache):
-        return layer.as_last_token_saw_it()
-    keys, values = layer.keys_and_values()
-    if isinstance(layer, RotatingKVCache):  # it is longer than its window only while in time order
-        return keys[..., -layer.max_size :, :], values[..., -layer.max_size :, :]
-    return keys, values

@@ -1,25 +1,47 @@
 """What the multi-token-prediction heads share."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, TypeAlias
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache
 
+from ...cache.mlx_layer import MlxLayer
+from ...cache.sequence import SequenceCache
+from ...cache.stock import as_layer
 from ...errors import AnvilError
+from .. import reading
 from ..anatomy import FullAttention
-from ..runner import Cache
 from ..sequence import Sequence
 from ..speculation import Prospect
 
+Cache: TypeAlias = SequenceCache[MlxLayer]
+
+
+class MtpCache(SequenceCache[MlxLayer]):
+    """A head's own attention layers, then the target's hidden state for the last token cached."""
+
+    @classmethod
+    def of(cls, cache: Cache) -> "MtpCache":
+        assert isinstance(cache.mtp, MtpCache)
+        return cache.mtp
+
+    @property
+    def attention(self) -> list[Any]:
+        return self.for_model[:-1]
+
+    @property
+    def hidden(self) -> mx.array | None:
+        return self.layers[-1].for_model[0]
+
+    @hidden.setter
+    def hidden(self, state: mx.array) -> None:
+        self.layers[-1].for_model[0] = state
+
 
 class Head(ABC):
-    """A drafter that starts from the target's own hidden state.
-
-    Its state is some more layers at the end of the sequence's cache, so it is kept, copied and
-    saved with them. The last of these holds the hidden state of the last token cached.
-    """
+    """A drafter that starts from the target's own hidden state."""
 
     module: nn.Module
     attention: list[FullAttention]  # its ways of reading paged caches
@@ -28,23 +50,25 @@ class Head(ABC):
     def __init__(self, target: nn.Module) -> None:
         self.target = getattr(target, "language_model", target)
 
-    def new_carry(self) -> ArraysCache:
-        return ArraysCache(1)
+    def new_cache(self, attention: list[MlxLayer]) -> MtpCache:
+        return MtpCache([*attention, as_layer(ArraysCache(1))])
 
     def follow(self, cache: Cache, tokens: mx.array, hidden: mx.array) -> None:
         """Take in tokens (1, n) that the target has cached for good, with its states for them."""
-        cache[-1][0] = mx.contiguous(hidden[:, -1:])
+        MtpCache.of(cache).hidden = mx.contiguous(hidden[:, -1:])
 
     def prospect(self, sequence: Sequence) -> Prospect | None:
-        return None if sequence.prefix.cache[-1].empty() else Prospect("head", 0.75)
+        started = MtpCache.of(sequence.prefix.cache).hidden is not None
+        return Prospect("head", 0.75) if started else None
 
     def propose(self, sequence: Sequence, depth: int) -> list[int]:
         cache = sequence.prefix.cache
-        token, hidden, guesses = mx.array([sequence.tokens[-1:]]), cache[-1][0], []
+        token, hidden, guesses = mx.array([sequence.tokens[-1:]]), MtpCache.of(cache).hidden, []
+        assert hidden is not None
         for _ in range(depth):
             logits, hidden = self.step(cache, token, hidden)
             guesses.append(token := logits.argmax(axis=-1))
-        for layer in cache[len(cache) - 1 - self.own_layers : -1]:
+        for layer in MtpCache.of(cache).attention:
             layer.trim(depth)  # they were made from its own states; `follow` brings the real ones
         return mx.concatenate(guesses).flatten().tolist()
 
@@ -60,24 +84,11 @@ class Head(ABC):
 
 
 def fill(module: nn.Module, weights: dict[str, mx.array], config: dict[str, Any]) -> None:
-    """Load a head's weights, lazily. Each quantized matrix shows its own width."""
-
-    def scheme(path: str, layer: nn.Module) -> dict[str, Any] | bool:
-        if f"{path}.scales" not in weights:
-            return False
-        columns = layer.weight.shape[-1]
-        return {
-            "bits": weights[f"{path}.weight"].shape[-1] * 32 // columns,
-            "group_size": columns // weights[f"{path}.scales"].shape[-1],
-            "mode": (config.get("quantization") or {}).get("mode", "affine"),
-        }
-
+    """Load a head's weights, lazily."""
     try:
-        nn.quantize(module, class_predicate=scheme)
-        module.load_weights(list(weights.items()))
+        reading.fill(module, weights, config)
     except (KeyError, ValueError) as error:
         cause = " ".join(str(error).split())[:200]
         raise AnvilError(
             f"The MTP head does not fit this model: {cause} Use --draft lookup."
         ) from None
-    module.eval()

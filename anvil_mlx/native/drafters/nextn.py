@@ -10,8 +10,7 @@ from mlx_lm.models import qwen3_5
 from mlx_lm.models.base import create_attention_mask
 
 from ..anatomy import Anatomy
-from ..runner import Cache
-from .heads import Head, fill
+from .heads import Cache, Head, MtpCache, fill
 
 MARK = "pre_fc_norm_hidden.weight"  # a tensor that only this head has
 
@@ -53,7 +52,7 @@ class NextN(Head):
 
     def follow(self, cache: Cache, tokens: mx.array, hidden: mx.array) -> None:
         """Its cache holds (state t, token t + 1). Only its keys and values get computed here."""
-        before = cache[-1][0]
+        before = MtpCache.of(cache).hidden
         if before is not None:
             self.step(cache, tokens, mx.concatenate([before, hidden[:, :-1]], axis=1))
         elif tokens.size > 1:
@@ -64,7 +63,8 @@ class NextN(Head):
         module, embedding = self.module, self.target.model.embed_tokens
         parts = [module.pre_fc_norm_embedding(embedding(tokens)), module.pre_fc_norm_hidden(hidden)]
         x = module.fc(mx.concatenate(parts, axis=-1))
-        hidden = module.norm(module.layers[0](x, create_attention_mask(x, cache[-2]), cache[-2]))
+        (own,) = MtpCache.of(cache).attention
+        hidden = module.norm(module.layers[0](x, create_attention_mask(x, own), own))
         tied = self.target.args.tie_word_embeddings
         return (embedding.as_linear if tied else self.target.lm_head)(hidden), hidden
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from .. import prompt_cache
-from ..prefixes import Prefix, PrefixStore
+from ..prefixes import Prefix, PrefixCache
 from ..runner import CacheSettings, Feed, Runner
 from ..sequence import Sequence
 from ..speculation import Prospect
@@ -13,7 +12,7 @@ class SmallModel:
     def __init__(self, runner: Runner, settings: CacheSettings, vocabulary: int) -> None:
         """`vocabulary` is the number of ids that both models have: padding differs by size."""
         self._runner, self._settings, self._vocabulary = runner, settings, vocabulary
-        self._last = PrefixStore()
+        self._last = PrefixCache()
 
     def prospect(self, sequence: Sequence) -> Prospect:
         return Prospect("model", 0.7)
@@ -30,26 +29,24 @@ class SmallModel:
         prefix.tokens = np.append(prefix.tokens, np.array(new, np.int32))
 
         guesses = [logits[0, : self._vocabulary].argmax().item()]
-        rewinds = prompt_cache.always_rewinds(prefix.cache)
-        saved = None if rewinds or depth == 1 else prompt_cache.snapshot(prefix.cache)
+        rewinds = prefix.cache.always_rewinds
+        saved = None if rewinds or depth == 1 else prefix.cache.snapshot()
         while len(guesses) < depth:
             (logits,) = runner.forward([Feed(guesses[-1:], prefix.cache, outputs=1)])
             guesses.append(logits[0, : self._vocabulary].argmax().item())
         if saved:
-            prompt_cache.restore(prefix.cache, saved)
+            prefix.cache.restore(saved)
         elif rewinds:
-            prompt_cache.trim(prefix.cache, depth - 1)
+            prefix.cache.trim(depth - 1)
         return guesses
 
     def release(self, sequence: Sequence) -> None:
         if prefix := sequence.drafter_state.get(self):
-            self._last = PrefixStore()
+            self._last = PrefixCache()
             self._last.keep(prefix)
 
     def _prefix(self, sequence: Sequence) -> Prefix:
         if self not in sequence.drafter_state:
-            kept, self._last = self._last.take(sequence.tokens, room=0), PrefixStore()
-            sequence.drafter_state[self] = kept or Prefix.empty(
-                self._runner.new_cache(self._settings)
-            )
+            kept, self._last = self._last.take(sequence.tokens, room=0), PrefixCache()
+            sequence.drafter_state[self] = kept or Prefix(self._runner.new_cache(self._settings))
         return sequence.drafter_state[self]

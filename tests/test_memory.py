@@ -1,0 +1,34 @@
+"""The plan knows all the memory that MLX holds, in use or pooled."""
+
+import mlx.core as mx
+import pytest
+
+from anvil_mlx.engine import Request
+from benchmarks import memory
+
+from .support.tiny_models import random_tokens
+
+
+@pytest.fixture(params=memory.MODELS)
+def folder(request, tiny):
+    architecture, changes = memory.MODELS[request.param]
+    return tiny(architecture, **changes)
+
+
+def test_a_long_answer_stays_within_what_fit_said(folder):
+    held, allowed = memory.long_answer(folder, 700, 600, "off")
+    assert held < allowed
+
+
+def test_chats_on_four_slots_stay_within_the_budget(folder):
+    held, allowed = memory.chats(folder, 3, 150, "off")
+    assert held < allowed
+
+
+def test_a_kept_prefix_holds_only_what_is_counted(folder):
+    watch = memory.Watch(folder, 4, preset="recommended")
+    before = mx.get_active_memory()
+    watch.answers([Request(random_tokens(20, n), max_tokens=5 + 3 * n) for n in range(4)])
+    mx.synchronize()
+    counted = watch.engine.stats().prefix_bytes
+    assert mx.get_active_memory() - before == pytest.approx(counted, rel=0.05)
