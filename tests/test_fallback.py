@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import closing
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -12,6 +13,8 @@ from anvil_mlx import fit, generate, load, routing
 from anvil_mlx.engine import Request, Text
 from anvil_mlx.errors import AnvilError
 from anvil_mlx.fallback import builds, devices, server_engine
+from anvil_mlx.fallback.process import ServerProcess
+from anvil_mlx.fallback.settings import Planner
 from anvil_mlx.options import ModelOptions
 from anvil_mlx.store.gguf_model import GgufModel
 
@@ -27,6 +30,9 @@ LISTINGS = {
     "cuda": "  CUDA0: NVIDIA GeForce RTX 4090 (24080 MiB, 23500 MiB free)",
     "hip": "  ROCm0: AMD Radeon RX 7900 XTX (24560 MiB, 23500 MiB free)",
     "vulkan": "  Vulkan0: Intel(R) Arc(tm) A770 Graphics (DG2) (16288 MiB, 14000 MiB free)",
+    "sycl": "  SYCL0: Intel(R) Arc(TM) B580 Graphics (12216 MiB, 12000 MiB free)",
+    "cann": "  CANN0: Ascend910B3 (62432 MiB, 62000 MiB free)",
+    "opencl": "  GPUOpenCL: QUALCOMM Adreno(TM) 830 (7500 MiB, 6500 MiB free)",
     "cpu": "  BLAS: MKL (0 MiB, 0 MiB free)",
 }
 
@@ -52,6 +58,8 @@ def started(monkeypatch):
 
     def record(command, env):
         seen.update(command=" ".join(command), env=env)
+        slots = int(command[command.index("--parallel") + 1])
+        return SimpleNamespace(slots=slots, slot_ctx=int(command[command.index("--ctx-size") + 1]))
 
     monkeypatch.setattr(server_engine, "ServerProcess", record)
     return seen
@@ -74,6 +82,62 @@ def test_options_become_the_turbo_builds_flags(tmp_path, started):
     for flags in "-k turbo3", "-v turbo2", "--flash-attn on", "--spec-type draft-mtp", "-ts 1,1":
         assert flags in started["command"]
     assert started["env"]["TURBO_LAYER_ADAPTIVE"] == "0"
+    assert " -md " not in started["command"]
+
+
+@pytest.mark.parametrize("backend, free", [("sycl", 12000), ("cann", 62000), ("opencl", None)])
+def test_any_listed_device_is_planned_as_what_it_is(model, tmp_path, started, backend, free):
+    server = fake_server(tmp_path, backend)
+    engine = routing.open_engine(model, ModelOptions(llama_server=server))
+    assert (engine.info.kernels, engine.info.type_v) == (backend, "q8_0")
+    budget = engine.launch.plan.budget
+    assert (budget.bytes >> 20 if "GPU" in budget.source else None) == free
+    unused = ModelOptions(llama_server=server, llama_args="--device none")
+    assert routing.open_engine(model, unused).info.kernels == "cpu"
+
+
+def test_no_sparse_v_is_refused_only_where_the_build_always_skips(model, tmp_path, started):
+    options = {"llama_server": fake_server(tmp_path), "sparse_v": False}
+    assert routing.open_engine(model, ModelOptions(**options)).info.type_v == "turbo3"
+    with pytest.raises(AnvilError, match="always skips q8_0"):
+        routing.open_engine(model, ModelOptions(**options, type_k="q8_0", type_v="q8_0"))
+
+
+def test_latent_attention_has_one_cache_type(model):
+    latent = GgufModel(model)
+    latent.metadata["llama.attention.key_length_mla"] = 192
+    cuda = [devices.Device("cuda", "GPU", 2**34)]
+    assert Planner(latent, builds.Build("x", cuda, TURBO_HELP), ModelOptions()).types() == (
+        "q8_0",
+        "q8_0",
+    )
+    unequal = ModelOptions(type_k="f16", type_v="q8_0")
+    with pytest.raises(AnvilError, match="of one type"):
+        Planner(latent, builds.Build("x", cuda), unequal).types()
+
+
+def test_the_users_settings_do_not_reach_the_server(tmp_path, monkeypatch):
+    (tmp_path / "llama.cpp").mkdir()
+    (tmp_path / "llama.cpp" / "config.ini").write_text("[*]\ndevice = none\n")
+    for name in "XDG_CONFIG_HOME", "LLAMA_ARG_DEVICE", "AIP_MODE":
+        monkeypatch.setenv(name, str(tmp_path))
+    body = f"""
+config = os.environ.get("XDG_CONFIG_HOME", "") + "/llama.cpp/config.ini"
+if os.path.exists(config) or {{"LLAMA_ARG_DEVICE", "AIP_MODE"}} & set(os.environ):
+    sys.exit("error: configured")
+print({LISTINGS["cuda"]!r})"""
+    program = str(ggufs.fake_program(tmp_path / "bin", "llama-server", body))
+    assert builds.find(program).backend == "cuda"
+    with pytest.raises(AnvilError, match=r"exit status 0"):
+        ServerProcess([program], {})
+
+
+def test_a_named_server_is_the_one_that_was_named(tmp_path, monkeypatch):
+    fake_server(tmp_path, "sycl")
+    monkeypatch.chdir(tmp_path / "bin")
+    assert builds.find("./llama-server").backend == "sycl"
+    with pytest.raises(AnvilError, match="not a program"):
+        builds.find("~nouser/x")
 
 
 def test_rpc_servers_are_passed_on_and_their_memory_is_planned_with(

@@ -7,19 +7,17 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
+from itertools import pairwise
 
 from ..errors import AnvilError
 from .devices import Device, detect, output_of
 
-_BACKENDS = {
-    "CUDA": "cuda",
-    "ROCm": "hip",
-    "Vulkan": "vulkan",
-    "MTL": "metal",
-    "Metal": "metal",
-    "RPC": "rpc",
-}
+# A device's backend is the start of its name in lower case, but for these.
+_BACKENDS = {"rocm": "hip", "mtl": "metal", "gpuopencl": "opencl", "htp": "hexagon"}
+_CPU_LIBRARIES = "blas", "amx", "zendnn", "zdnn"  # listed as devices, though they hold no layer
+_DEVICE = re.compile(
+    r"^\s*(([A-Za-z][A-Za-z-]*)\S*): (.*) \(\d+ MiB, (\d+) MiB free\)", re.MULTILINE
+)
 _TURBO_RELEASES = "https://github.com/AtomicBot-ai/atomic-llama-cpp-turboquant/releases"
 _TURBO_ASSETS = {
     ("linux", "cuda"): "linux-x64-cuda-13.3",
@@ -58,18 +56,31 @@ class Build:
         return re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", self.help) is not None
 
 
+def environment() -> dict[str, str]:
+    """Ours, without what would give llama-server arguments that Anvil does not know of."""
+    hidden = "LLAMA_ARG_", "LLAMA_SERVER_", "AIP_"
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+    # It looks for the user's llama.cpp/config.ini there.
+    return kept | {"APPDATA" if sys.platform == "win32" else "XDG_CONFIG_HOME": os.devnull}
+
+
+def last_value(arguments: Sequence[str], *flags: str) -> str | None:
+    """What llama-server's `arguments` set an option to. To it, a flag's _ and - are the same."""
+    values = [value for flag, value in pairwise(arguments) if flag.replace("_", "-") in flags]
+    return values[-1] if values else None
+
+
 def probe(server: str, arguments: Sequence[str] = ()) -> Build | None:
-    """None if the program does not run. `arguments` may add other machines' devices."""
-    if not (help_text := output_of(server, "--help")):
+    """None if the program does not run. `arguments` may choose devices, or add other machines'."""
+    if not (help_text := output_of(server, "--help", env=environment())):
         return None
-    listing = output_of(server, *arguments, "--list-devices")
-    listed = re.findall(
-        r"^\s*([A-Za-z]+?)\d*: (.+) \(\d+ MiB, (\d+) MiB free\)", listing, re.MULTILINE
-    )
+    listing = output_of(server, *arguments, "--list-devices", env=environment())
+    chosen = last_value(arguments, "-dev", "--device")
     devices = [
-        Device(_BACKENDS[kind], name, int(free) * 2**20)
-        for kind, name, free in listed
-        if kind in _BACKENDS
+        Device(_BACKENDS.get(kind.lower(), kind.lower()), description, int(free) * 2**20)
+        for name, kind, description, free in _DEVICE.findall(listing)
+        if kind.lower() not in _CPU_LIBRARIES
+        and (chosen is None or name.lower() in chosen.lower().split(","))
     ]
     return Build(server, devices, help_text)
 
@@ -77,7 +88,8 @@ def probe(server: str, arguments: Sequence[str] = ()) -> Build | None:
 def find(named: str | None, arguments: Sequence[str] = ()) -> Build | None:
     """The best there is: one that reaches a GPU, then a turbo build, then any server."""
     if named:
-        program = shutil.which(str(Path(named).expanduser()))
+        # Path would drop the ./ of a program in this folder, and raise for an unknown ~user.
+        program = shutil.which(os.path.expanduser(named))  # noqa: PTH111
         if not (program and (build := probe(program, arguments))):
             raise AnvilError(
                 f"--llama-server {named} is not a program that runs. Try it with --help."

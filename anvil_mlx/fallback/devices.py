@@ -5,24 +5,26 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Mapping
 from typing import NamedTuple
 
 _MIB = 2**20
 
 
 class Device(NamedTuple):
-    backend: str  # cuda, hip, vulkan, metal, or rpc for another machine's
+    backend: str  # such as cuda, hip, vulkan, metal, sycl, or rpc for another machine's
     name: str
     free_bytes: int | None = None
 
 
-def output_of(*command: str) -> str:
+def output_of(*command: str, env: Mapping[str, str] | None = None) -> str:
     """Empty if the program is missing, fails or hangs."""
     if not shutil.which(command[0]):
         return ""
     try:
         result = subprocess.run(
             command,
+            env=env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

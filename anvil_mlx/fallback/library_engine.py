@@ -1,18 +1,22 @@
 """The engine over llama-cpp-python, in this process. It runs one request at a time."""
 
-import codecs
 from collections.abc import Generator, Sequence
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import llama_cpp
 import numpy as np
 
-from ..engine import Logprob, Prefill, Text
-from ..errors import AnvilError
+from ..engine import Prefill, Text
+from ..errors import AnvilError, EngineError
 from ..sampling import Sampler, top_logprobs
-from .engine import Launch, LlamaCppEngine, Run
+from .engine import Drawn, Launch, LlamaCppEngine, Mask, Run
+
+
+class _FileName(str):
+    """The library encodes a path as UTF-8, which a file's name need not be."""
+
+    def encode(self, encoding: str = "utf-8", errors: str = "surrogateescape") -> bytes:
+        return super().encode(encoding, errors)
 
 
 class LibraryEngine(LlamaCppEngine):
@@ -21,12 +25,13 @@ class LibraryEngine(LlamaCppEngine):
         info = launch.info
         try:
             self._llama = llama_cpp.Llama(
-                str(path),
+                _FileName(path),
                 n_ctx=info.ctx,
                 n_gpu_layers=-1,
                 n_threads=launch.threads,
                 n_threads_batch=launch.threads,
                 flash_attn=True,
+                swa_full=False,  # or a sliding window would take a whole context's memory
                 type_k=getattr(llama_cpp, f"GGML_TYPE_{info.type_k.upper()}"),
                 type_v=getattr(llama_cpp, f"GGML_TYPE_{info.type_v.upper()}"),
                 verbose=False,
@@ -35,53 +40,45 @@ class LibraryEngine(LlamaCppEngine):
             raise AnvilError(
                 f"llama-cpp-python {llama_cpp.__version__} cannot run this model: {error}"
             ) from None
-        self._vocabulary = llama_cpp.llama_model_get_vocab(self._llama.model)
-
-    def tokenize(self, text: str, control: bool = True) -> list[int]:
-        return self._llama.tokenize(text.encode(), add_bos=False, special=control)
-
-    def detokenize(self, tokens: Sequence[int]) -> str:
-        return self._llama.detokenize(list(tokens), special=True).decode(errors="replace")
-
-    def close(self) -> None:
-        self._llama.close()
+        self._vocab = llama_cpp.llama_model_get_vocab(self._llama.model)
 
     def events(self, run: Run) -> Generator[Prefill | Text]:
         request, llama = run.request, self._llama
         yield Prefill(self._keep_prefix(request.tokens), len(request.tokens))
         while llama.n_tokens < len(request.tokens):
-            llama.eval(request.tokens[llama.n_tokens :][: llama.n_batch])
+            self._read(request.tokens[llama.n_tokens : llama.n_tokens + llama.n_batch])
             yield Prefill(llama.n_tokens, len(request.tokens))
 
         sampler = Sampler(request.sampling, request.tokens, request.logit_bias)
-        constraint = None if request.schema is None else self._constraint(request.schema)
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        while True:
+        answer: list[int] = []
+
+        def draw(allowed: "Mask | None") -> Drawn:
+            self._read(answer[-1:])
             logits = np.ctypeslib.as_array(
                 llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),)
             )
             token = sampler(
-                np.where(constraint.allowed(), logits, -np.inf) if constraint else logits
+                logits if allowed is None else np.where(allowed, logits, -np.inf)
             ).item()
-            if constraint:
-                constraint.advance(token)
-            ended = llama_cpp.llama_vocab_is_eog(self._vocabulary, token)
-            reason = "stop" if ended else "length" if run.generated + 1 == run.limit else None
-            logprobs = [
-                Logprob(self._bytes(i), p) for i, p in top_logprobs(logits, token, request.logprobs)
-            ]
-            yield Text(
-                "" if ended else decoder.decode(self._bytes(token)),
-                token,
-                reason,
-                logprobs=logprobs,
-            )
-            if reason:
-                return
-            llama.eval([token])
+            answer.append(token)
+            ends = llama_cpp.llama_vocab_is_eog(self._vocab, token)
+            return Drawn(token, ends, top_logprobs(logits, token, request.logprobs))
 
-    def _bytes(self, token: int) -> bytes:
-        return self._llama.detokenize([token], special=True)
+        yield from self._token_by_token(run, draw)
+
+    def _tokenize(self, text: str, control: bool) -> list[int]:
+        return self._llama.tokenize(text.encode(), add_bos=False, special=control)
+
+    def _unload(self) -> None:
+        self._llama.close()
+
+    def _read(self, tokens: Sequence[int]) -> None:
+        try:
+            if tokens:
+                self._llama.eval(tokens)
+        except RuntimeError as error:
+            self._llama.reset()
+            raise EngineError(f"llama-cpp-python failed: {error}") from None
 
     def _keep_prefix(self, prompt: Sequence[int]) -> int:
         llama = self._llama
@@ -94,14 +91,3 @@ class LibraryEngine(LlamaCppEngine):
             shared = 0
         llama.n_tokens = shared
         return shared
-
-    def _constraint(self, schema: Any) -> Any:
-        from ..grammar import Constraint
-
-        return Constraint(self._guidance, schema)
-
-    @cached_property
-    def _guidance(self) -> Any:
-        from llguidance.llamacpp import lltokenizer_from_vocab
-
-        return lltokenizer_from_vocab(self._vocabulary)

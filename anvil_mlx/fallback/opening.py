@@ -7,10 +7,11 @@ from ..engine import EngineInfo
 from ..errors import OptionError
 from ..options import ModelOptions
 from ..store import catalog
-from ..store.gguf_model import CONTROL, GgufModel, is_gguf
-from .builds import Build
+from ..store.gguf_model import GgufModel, is_gguf
+from .builds import Build, last_value
 from .engine import Launch, LlamaCppEngine
-from .settings import Planner
+from .settings import MICRO_BATCH, Planner
+from .vocabulary import Vocabulary
 
 # The turbo build would otherwise change some layers' types, and Anvil's report would be untrue.
 _TURBO_ENV = {"TURBO_AUTO_ASYMMETRIC": "0", "TURBO_LAYER_ADAPTIVE": "0"}
@@ -26,30 +27,41 @@ def open_fallback(
     plan = planner.plan(types)
     ctx = plan.checked_ctx(options.ctx)
     draft, draft_arguments = _draft(model, build, options.draft)
-    if not options.sparse_v and types[1].startswith("turbo") and build.backend in ("cuda", "hip"):
+    words = options.llama_words
+    type_k = last_value(words, "-ctk", "--cache-type-k") or types[0]
+    type_v = last_value(words, "-ctv", "--cache-type-v") or types[1]
+    always_skips = build.has_turbo and build.backend in ("cuda", "hip", "musa")
+    if not options.sparse_v and always_skips and not type_v.startswith("turbo"):
         raise OptionError(
-            "This build always skips values of a turbo cache. Leave out --no-sparse-v."
+            f"This build always skips {type_v} values of negligible weight. "
+            "Leave out --no-sparse-v, or use a turbo type for --type-v."
         )
     slots = slots if build.server else 1
-    controls = model.tokens_of(CONTROL)
+    vocabulary = Vocabulary(model)
     info = EngineInfo(
         engine="llama.cpp",
         kernels=build.backend,
         reason=f"{build.name}; {reason}",
         ctx=ctx,
-        type_k=types[0],
-        type_v=types[1],
-        draft=draft,
-        vocabulary=len(model.metadata.get("tokenizer.ggml.tokens", ())),
+        type_k=type_k,
+        type_v=type_v,
+        draft=last_value(words, "--spec-type") or draft,
+        vocabulary=vocabulary.size,
         chat_template=model.chat_template,
         start_tokens=model.start_tokens,
         special_tokens=model.special_tokens,
-        control_tokens=controls,
+        control_tokens=vocabulary.controls,
         sampling_defaults=model.sampling_defaults,
     )
     cells = min(plan.max_ctx(ctx * slots), ctx * slots)
     launch = Launch(
-        info, plan, planner.plan(("f16", "f16")), slots, cells, options.threads or usable_cores()
+        info,
+        vocabulary,
+        plan,
+        planner.plan(("f16", "f16")),
+        slots,
+        cells,
+        options.threads or usable_cores(),
     )
     if not build.server:
         if options.llama_args:
@@ -61,52 +73,49 @@ def open_fallback(
         return LibraryEngine(launch, model.path)
     from .server_engine import ServerEngine
 
-    command = server_command(model.path, build, launch) + draft_arguments + options.llama_words
-    env = _TURBO_ENV | ({} if options.sparse_v else {"TURBO_SPARSE_V": "0"})
-    ends = {model.metadata["tokenizer.ggml.tokens"][token] for token in model.end_tokens}
-    return ServerEngine(
-        launch,
-        command,
-        env,
-        [token for token in controls if token not in ends and token in (model.chat_template or "")],
-    )
+    command = server_command(model, build, launch) + draft_arguments + words
+    return ServerEngine(launch, command, _TURBO_ENV | {"TURBO_SPARSE_V": f"{options.sparse_v:d}"})
 
 
-def server_command(path: Path, build: Build, launch: Launch) -> list[str]:
+def server_command(model: GgufModel, build: Build, launch: Launch) -> list[str]:
     info, spare = launch.info, launch.plan.budget.bytes - launch.plan.sizes(launch.cells).total
-    command: list[object] = [
-        build.server,
-        "--model",
-        path,
-        "--ctx-size",
-        launch.cells,
-        "--parallel",
-        launch.slots,
-    ]
-    command += [
-        "--threads",
-        launch.threads,
-        "--cache-type-k",
-        info.type_k,
-        "--cache-type-v",
-        info.type_v,
-    ]
-    wished: list[list[object]] = [
+    flags: dict[str, object] = {
+        "--model": model.path.absolute(),
+        "--ctx-size": launch.cells,
+        "--parallel": launch.slots,
+        "--threads": launch.threads,
+        "--cache-type-k": info.type_k,
+        "--cache-type-v": info.type_v,
+    }
+    if model.max_ctx and info.ctx > model.max_ctx:
+        flags["--override-kv"] = _longer_context(model, info.ctx)
+    if build.backend == "cpu":  # a cancel, and every other slot, waits for the end of a batch
+        flags["--batch-size"] = MICRO_BATCH
+
+    # Those that not every build has. None stands for no value.
+    in_ram = build.backend in ("cpu", "metal")
+    wished: dict[str, object] = {
         # Unless every slot can have a whole context, they share one pool of cells.
-        ["--kv-unified"] * (launch.cells < info.ctx * launch.slots),
-        ["--flash-attn", "on"] * (info.type_v != "f16"),
-        [
-            "--cache-ram",
-            min(_HOST_CACHE_MIB, spare >> 20)
-            if build.backend in ("cpu", "metal")
-            else _HOST_CACHE_MIB,
-        ],
-        ["--n-gpu-layers", 999] * (not build.offers("--fit")),  # with --fit it offloads what fits
-        ["--no-webui"],
-        ["--offline"],
-    ]
-    command += [word for words in wished if words and build.offers(str(words[0])) for word in words]
-    return list(map(str, command))
+        "--kv-unified" if launch.cells < info.ctx * launch.slots else "--no-kv-unified": None,
+        "--cache-ram": min(_HOST_CACHE_MIB, spare >> 20) if in_ram else _HOST_CACHE_MIB,
+        "--no-cache-idle-slots": None,  # a slot is idle between two tokens under a schema
+        "--no-webui": None,
+        "--offline": None,
+    }
+    if info.type_v != "f16":
+        wished["--flash-attn"] = "on"
+    if not build.offers("--fit"):  # with --fit it offloads what fits
+        wished["--n-gpu-layers"] = 999
+    flags |= {flag: value for flag, value in wished.items() if build.offers(flag)}
+    words = [word for pair in flags.items() for word in pair if word is not None]
+    return list(map(str, [build.server, *words]))
+
+
+def _longer_context(model: GgufModel, ctx: int) -> str:
+    """llama-server caps a slot at the trained context, which is also what RoPE is scaled from."""
+    original = "rope.scaling.original_context_length"
+    values = {"context_length": ctx, original: model.setting(original, model.max_ctx)}
+    return ",".join(f"{model.architecture}.{key}=int:{value}" for key, value in values.items())
 
 
 def _draft(model: GgufModel, build: Build, asked: str) -> tuple[str, list[str]]:
@@ -117,19 +126,17 @@ def _draft(model: GgufModel, build: Build, asked: str) -> tuple[str, list[str]]:
     if asked == "mtp" and not has_head:
         raise OptionError("This model's files hold no MTP head. Use --draft lookup.")
     if asked in ("auto", "mtp"):
-        kind, more = (
-            "draft-mtp",
-            ["--spec-draft-n-max", "2"] + ["-md", str(model.path)] * build.has_turbo,
-        )
+        kind, more = "draft-mtp", ["--spec-draft-n-max", "2"]  # -md would load the model again
     elif asked == "lookup":
         kind, more = "ngram-simple", []
     else:
         if not is_gguf(other := catalog.resolve(asked).path):
             raise OptionError(f"On llama.cpp a draft model must be a GGUF, and {asked} is not.")
-        is_head = "assistant" in GgufModel(Path(other)).architecture
+        drafter = GgufModel(Path(other).absolute())
+        is_head = "assistant" in drafter.architecture
         kind, more = (
             "draft-mtp" if is_head else "draft-simple",
-            ["-md", other, "--spec-draft-n-max", "2" if is_head else "4"],
+            ["-md", str(drafter.path), "--spec-draft-n-max", "2" if is_head else "4"],
         )
     if not build.offers(kind):
         raise OptionError(f"{build.name} cannot do --draft {asked}: it has no {kind}.")

@@ -1,6 +1,6 @@
 """A llama-server of our own: on a loopback port, behind a random key, and never outliving us."""
 
-import os
+import json
 import secrets
 import socket
 import subprocess
@@ -8,12 +8,19 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import httpx
 
-from ..errors import AnvilError
+from ..errors import AnvilError, EngineError
+from .builds import environment
+from .engine import Run
+
+Json: TypeAlias = dict[str, Any]
 
 _LOG_LINES = 40
 _STOP_SECONDS = 2  # some builds wait half a minute for a stream to end
@@ -25,11 +32,10 @@ class ServerProcess:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         key = secrets.token_hex(24)  # in the environment, since anyone can read a command line
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_ARG_")}
         # In sessions of their own, so that a Ctrl-C meant for one answer reaches neither.
         self._process = subprocess.Popen(
             [*command, "--host", "127.0.0.1", "--port", str(port)],
-            env=inherited | dict(env) | {"LLAMA_API_KEY": key},
+            env=environment() | dict(env) | {"LLAMA_API_KEY": key},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -62,6 +68,9 @@ class ServerProcess:
         )
         try:
             self._wait_until_ready()
+            properties = self.http.get("/props").json()
+            self.slots: int = properties["total_slots"]
+            self.slot_ctx: int = properties["default_generation_settings"]["n_ctx"]
         except BaseException:
             self.stop()
             raise
@@ -73,6 +82,31 @@ class ServerProcess:
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
+
+    def ask(self, path: str, body: Json, run: Run | None = None) -> Json:
+        with self._posted(path, body, run) as reply:
+            return json.loads(reply.read())
+
+    def stream(self, path: str, body: Json, run: Run) -> Iterator[Json]:
+        """Server-sent events. Only a line feed ends a line: U+2028 and its like are text."""
+        with self._posted(path, body, run) as reply:
+            rest = b""
+            for data in reply.iter_bytes():
+                *lines, rest = (rest + data).split(b"\n")
+                for field, _, value in (line.partition(b": ") for line in lines):
+                    if field in (b"data", b"error"):
+                        chunk = json.loads(value)
+                        if field == b"error" or "error" in chunk:
+                            raise _refusal(chunk)
+                        yield chunk
+
+    def failure(self) -> EngineError:
+        """For a reply that broke off. A server that lives is left to its other requests."""
+        try:
+            self._process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            return EngineError("llama-server broke off its reply.")
+        return EngineError(f"llama-server stopped: {self.last_words()}")
 
     def last_words(self) -> str:
         """Stops it. The lines that speak of an error, or else the last few."""
@@ -96,6 +130,26 @@ class ServerProcess:
             self._watchdog.stdin.close()
         self._watchdog.wait()
 
+    @contextmanager
+    def _posted(self, path: str, body: Json, run: Run | None) -> Iterator[httpx.Response]:
+        """Cancelling `run` hangs up, even before the reply has begun, and that ends the work."""
+
+        def trace(event: str, details: Json) -> None:
+            if run and event == "connection.connect_tcp.complete":
+                run.interrupt = partial(_hang_up, details["return_value"].get_extra_info("socket"))
+                if run.cancelled:
+                    run.interrupt()
+
+        try:
+            with self.http.stream("POST", path, json=body, extensions={"trace": trace}) as reply:
+                if reply.status_code != 200:
+                    raise _refusal(json.loads(reply.read()))
+                yield reply
+        except httpx.TransportError:
+            if run and run.cancelled:
+                raise
+            raise self.failure() from None
+
     def _wait_until_ready(self) -> None:
         while self.alive:
             try:
@@ -105,3 +159,14 @@ class ServerProcess:
                 pass  # it is not listening yet
             time.sleep(0.05)
         raise AnvilError(f"llama-server did not start: {self.last_words()}")
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with suppress(OSError):  # it is closed already
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def _refusal(reply: Json) -> Exception:
+    error = reply.get("error", reply)
+    kind = AnvilError if error.get("code") == 400 else EngineError
+    return kind(f"llama-server refused the request: {error.get('message')}")

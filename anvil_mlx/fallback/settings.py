@@ -16,7 +16,8 @@ Types = tuple[str, str]
 
 BITS = {"f16": 16, "q8_0": 8.5, "turbo4": 4.25, "turbo3": 3.125, "turbo2": 2.125}
 _TURBO_BLOCK = 128  # a head is padded to a multiple of it
-_MICRO_BATCH = 512
+MICRO_BATCH = 512
+_IN_RAM = "metal", "opencl", "hexagon", "openvino", "webgpu"  # backends with no memory of their own
 _RUNTIME_BYTES = 256 * 2**20  # an estimate: the program, and a GPU's context
 # One layer in so many sees everything, where llama.cpp knows that and the file does not say.
 _FULL_EVERY = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4}
@@ -57,6 +58,8 @@ class Planner:
         )
 
     def available_types(self) -> list[str]:
+        if self.model.architecture == "grok":  # quantized values need flash attention
+            return ["f16"]
         in_blocks = all(
             layer.key_size % 32 == layer.value_size % 32 == 0 for layer in self._layers()
         )
@@ -73,12 +76,19 @@ class Planner:
                         f"{self.build.name} has no {kind} cache for this model. The nearest is "
                         f"{nearest}: use --type-k {nearest} --type-v {nearest}, or --preset auto."
                     )
+            if self._values_in_keys() and asked[0] != asked[1] and not self.build.has_turbo:
+                raise OptionError(
+                    "This model keeps its keys and values in one cache, of one type. "
+                    f"Use --type-k {asked[0]} --type-v {asked[0]}, or --preset auto."
+                )
             return asked
         if "q8_0" not in available:
             return "f16", "f16"
         wanted = self.options.ctx or self.model.max_ctx or UNSTATED_CTX
         if self.build.backend == "cpu":  # where its quantized caches are the slower ones
             return ("f16", "f16") if self.plan(("f16", "f16")).fits(wanted) else ("q8_0", "q8_0")
+        if self._values_in_keys():
+            return "q8_0", "q8_0"
         # Its turbo types have none of Anvil's additions, and as keys they ruin some models.
         unpadded = all(layer.value_size % _TURBO_BLOCK == 0 for layer in self._layers())
         tested = self.build.backend in ("cuda", "hip", "metal")
@@ -90,13 +100,18 @@ class Planner:
         )
         return dict(kinds + Counter(recurrent=self._recurrent_layers()))
 
+    def _values_in_keys(self) -> bool:
+        """As in multi-head latent attention. llama.cpp then refuses two different types."""
+        latent = self.model.setting("attention.key_length_mla", 0)
+        return bool(latent) or self.model.architecture.startswith("deepseek4")
+
     def _budget(self, least: int) -> Budget:
         """What does not fit on the GPU, llama.cpp keeps in RAM."""
         budget = memory_budget(self.options.memory)
-        on_gpus = sum(d.free_bytes or 0 for d in self.build.devices if d.backend != "metal")
+        on_gpus = sum(d.free_bytes or 0 for d in self.build.devices if d.backend not in _IN_RAM)
         if self.options.memory or not on_gpus:
             return budget
-        if least <= on_gpus and self.build.backend != "metal":  # whose memory is the RAM
+        if least <= on_gpus and self.build.backend not in _IN_RAM:
             return Budget(on_gpus, "free GPU memory")
         return Budget(on_gpus + budget.bytes, f"free GPU memory and {budget.source}")
 
@@ -109,14 +124,14 @@ class Planner:
         kv = sum(
             layer.heads
             * (row_bytes(types[0], layer.key_size) + row_bytes(types[1], layer.value_size))
-            * _cells(min(ctx, (layer.window or ctx) + _MICRO_BATCH))
+            * _cells(min(ctx, (layer.window or ctx) + MICRO_BATCH))
             for layer in self._layers()
         )
         inner, depth = setting("ssm.inner_size", 0), setting("ssm.state_size", 0)
         convolved = inner + 2 * setting("ssm.group_count", 0) * depth
         state = 4 * (inner * depth + convolved * (setting("ssm.conv_kernel", 1) - 1))
         vocabulary = len(self.model.metadata.get("tokenizer.ggml.tokens", ()))
-        scratch = _RUNTIME_BYTES + _MICRO_BATCH * (4 * vocabulary + 4 * ctx)  # logits, and masks
+        scratch = _RUNTIME_BYTES + MICRO_BATCH * (4 * vocabulary + 4 * ctx)  # logits, and masks
         weights = sum(tensor.nbytes or 0 for tensor in self.model.tensors.values())
         return Sizes(weights, int(kv), state * self._recurrent_layers(), scratch)
 

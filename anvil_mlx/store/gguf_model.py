@@ -21,7 +21,20 @@ NATIVE_ARCHITECTURES = {
 }
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _REQUIRED = object()
-CONTROL, USER_DEFINED = 3, 4  # kinds of token
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # kinds of token
+# The pre-tokenizers with which llama.cpp adds a start token, where the metadata does not say.
+_STARTED = (
+    "llama3",
+    "llama-v3",
+    "llama-bpe",
+    "falcon3",
+    "falcon-h1",
+    "midm-2.0",
+    "lfm2",
+    "tekken",
+    "pixtral",
+    "chameleon",
+)
 # llama.cpp ends an answer at these too, whatever the metadata names.
 _END_TEXTS = (
     "<|im_end|>",
@@ -142,14 +155,10 @@ class GgufModel(ModelFiles):
     @property
     def start_tokens(self) -> list[int]:
         metadata = self.metadata
-        usual = (
-            metadata.get("tokenizer.ggml.model") == "llama"
-            or metadata.get("tokenizer.ggml.pre") == "llama-bpe"
-        )
-        added = (
-            metadata.get("tokenizer.ggml.add_bos_token", usual)
-            and "bos_token" in self.special_tokens
-        )
+        scheme = metadata.get("tokenizer.ggml.model")
+        usual = scheme == "llama" or metadata.get("tokenizer.ggml.pre") in _STARTED
+        wanted = metadata.get("tokenizer.ggml.add_bos_token", usual) or scheme == "gemma4"
+        added = wanted and "bos_token" in self.special_tokens
         return [metadata["tokenizer.ggml.bos_token_id"]] if added else []
 
     def tokens_of(self, kind: int) -> list[str]:

@@ -1,0 +1,127 @@
+"""A GGUF's tokens as bytes, and the cuts that text needs before llama.cpp may tokenize it."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from ..engine import check_token_ids
+from ..errors import AnvilError
+from ..store.gguf_model import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, GgufModel
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+# Byte-level BPE writes a printable byte as itself, and the others as U+0100 and up.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_TO_LATIN_1 = {256 + i: byte for i, byte in enumerate(_UNPRINTABLE)}
+
+# Some of llama.cpp's pre-tokenizers recurse once for each character of a word, and a word of some
+# ten thousand overflows the stack.
+_LONGEST_WORD = 2048
+_LONG_WORD = re.compile(rf"(?<![^ ])[^ ]{{{_LONGEST_WORD},}}|(?<!\s)\s{{{_LONGEST_WORD},}}")
+# Every pre-tokenizer parts a letter from the punctuation after it, so a cut there changes nothing.
+_TO_LAST_CLAUSE = re.compile(r'.*[^\W\d_](?=[,.;:"\uff0c\u3001\u3002])', re.DOTALL)
+
+
+class Vocabulary:
+    def __init__(self, model: GgufModel) -> None:
+        self._texts: list[str] = model.metadata.get("tokenizer.ggml.tokens", [])
+        self._kinds = model.metadata.get("tokenizer.ggml.token_type") or [NORMAL] * len(self._texts)
+        self._scheme = model.metadata.get("tokenizer.ggml.model")
+        self.size = len(self._texts)
+        self.ends = sorted(token for token in model.end_tokens if 0 <= token < self.size)
+        # Such as <think>, which llama.cpp turns into its token even in plain text.
+        self._marks = [
+            text
+            for text in model.tokens_of(USER_DEFINED)
+            if re.fullmatch(r"<.+>|\[.+\]", text) and text in (model.chat_template or "")
+        ]
+        self.controls = model.tokens_of(CONTROL) + self._marks
+        self._special = set(self.controls)
+
+    def piece(self, token: int) -> bytes:
+        text, kind = self._texts[token], self._kinds[token]
+        if kind == BYTE:
+            return bytes.fromhex(text[3:5])  # <0x0A>
+        if kind != NORMAL:
+            return b"" if kind == UNUSED else text.encode()
+        if self._scheme == "gpt2":
+            return text.translate(_TO_LATIN_1).encode("latin-1", "replace")
+        if self._scheme == "rwkv":
+            return codecs.decode(text, "unicode_escape").encode("latin-1")
+        return text.replace("\u2581", " ").encode()
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        check_token_ids(tokens or [0], self.size)
+        return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+    def encode(self, text: str, control: bool, tokenize: Callable[[str], list[int]]) -> list[int]:
+        """`tokenize` is llama.cpp's own."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise AnvilError(f"The text is not valid Unicode at character {error.start}.") from None
+        cuts = set(self._cuts_in_long_words(text)) if self._scheme == "gpt2" else set()
+        if self._marks and not control:
+            marks = "|".join(map(re.escape, self._marks))
+            cuts |= {mark.start() + 1 for mark in re.finditer(marks, text)}
+        first, *rest = (text[a:b] for a, b in pairwise([0, *sorted(cuts), len(text)]))
+        # SentencePiece puts a space before a text. A line break takes it, and is dropped with it.
+        lead = "\n" if rest and self._scheme != "gpt2" else ""
+        skipped = len(tokenize(lead)) if lead else 0
+        return tokenize(first) + [t for part in rest for t in tokenize(lead + part)[skipped:]]
+
+    @cached_property
+    def guidance(self) -> "LLTokenizer":
+        """llguidance's view of it, in which no control token spells any text."""
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        if not self.ends:
+            raise AnvilError("This model names no end token, so it cannot be held to a schema.")
+        pieces = [self.piece(token) for token in range(self.size)]
+        for token, text in enumerate(self._texts):
+            if token in self.ends or text in self._special or self._kinds[token] == UNKNOWN:
+                pieces[token] = b"\xff" + pieces[token]
+        return LLTokenizer(TokenizerWrapper(_Pieces(pieces, self.ends[0])), eos_token=self.ends)
+
+    def _cuts_in_long_words(self, text: str) -> Iterator[int]:
+        longest = max(map(len, self.controls), default=0)
+        for word in _LONG_WORD.finditer(text):
+            start = word.start()
+            while (cut := start + _LONGEST_WORD) < word.end():
+                if clause := _TO_LAST_CLAUSE.match(text, cut - _LONGEST_WORD // 2, cut):
+                    cut = clause.end()
+                near = range(max(start + 1, cut - longest), cut)
+                halved = (  # the starts of control tokens that the cut would fall in
+                    at
+                    for at in near
+                    if text[at] in "<["
+                    and any(text[at:end] in self._special for end in range(cut + 1, cut + longest))
+                )
+                yield (start := next(halved, cut))
+
+
+class _Pieces:
+    """What llguidance wants of a tokenizer. To it, a piece that starts with 0xFF is special."""
+
+    bos_token_id = None
+
+    def __init__(self, tokens: list[bytes], eos_token_id: int) -> None:
+        self.tokens, self.eos_token_id = tokens, eos_token_id
+        self._ids = {piece: i for i, piece in enumerate(tokens) if not piece.startswith(b"\xff")}
+        self._longest = max(map(len, self._ids))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Spells text that a schema fixes: the longest ordinary token first."""
+        tokens, start = [], 0
+        while start < len(text):
+            end = min(start + self._longest, len(text))
+            while end > start + 1 and text[start:end] not in self._ids:
+                end -= 1
+            # A byte that has no token gets one that the schema rejects.
+            tokens.append(self._ids.get(text[start:end], self.eos_token_id))
+            start = end
+        return tokens
