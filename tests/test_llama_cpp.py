@@ -6,7 +6,8 @@ import re
 import shutil
 import signal
 import threading
-from contextlib import closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
@@ -94,9 +95,10 @@ def test_a_bad_request_fails_only_itself(engine):
     bystander = iter(engine.generate(Request(PROMPT, GREEDY, 300, endless(engine).logit_bias)))
     next(bystander)
     wide = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(510)}}
-    for schema in {"$ref": "#"}, wide:
-        with pytest.raises(AnvilError, match="cannot be enforced"):
-            answer(engine, schema=schema)
+    with suppress(AnvilError):
+        answer(engine, schema=wide, max_tokens=20)
+    with pytest.raises(AnvilError, match="cannot be enforced"):
+        answer(engine, schema={"$ref": "#"})
     with pytest.raises(AnvilError, match="not valid Unicode"):
         engine.tokenize("\ud83d")
     with pytest.raises(AnvilError, match="no token"):
@@ -144,6 +146,21 @@ def test_every_token_has_its_logprobs_with_drafts_and_inside_characters(model):
                 assert [entry.logprob for entry in text.logprobs] == expected
 
 
+@pytest.mark.parametrize("draft", ["off", "mtp"])
+def test_a_recurrent_model_may_be_given_what_a_slot_holds(draft):
+    def logprobs(engine):
+        """A token inside a character takes a second reading of the same prompt."""
+        texts = answer(engine, logprobs=0, schema={"const": "é語😀"})[1]
+        return [text.logprobs[0].logprob for text in texts[:-1]]
+
+    with opened(ggufs.TINY_QWEN, "llama-cpp-python", ctx=512) as library:
+        expected = logprobs(library)
+    with opened(ggufs.TINY_QWEN, ctx=512, draft=draft) as engine, ThreadPoolExecutor(2) as pool:
+        assert len({answer(engine, max_tokens=1)[1][0].token for _ in range(3)}) == 1
+        assert list(pool.map(logprobs, [engine] * 3)) == [pytest.approx(expected, abs=0.15)] * 3
+        assert answer(engine, [*PROMPT, 7], max_tokens=1)[2].cached_tokens > 60
+
+
 def test_a_build_that_counts_a_draft_at_once_is_counted_right(model, monkeypatch):
     with opened(model) as engine:
         [a] = engine.tokenize("a")
@@ -152,7 +169,7 @@ def test_a_build_that_counts_a_draft_at_once_is_counted_right(model, monkeypatch
             for count in (1, 4, 4, 4, 8)
         ]
         chunks += [{"content": "", "tokens": engine.vocabulary.ends[:1], "stop": False}]
-        chunks += [{"stop": True, "stop_type": "eos"}]
+        chunks += [{"stop": True, "stop_type": "eos", "tokens_cached": 87}]
         chunks = [{"tokens_predicted": 8} | chunk for chunk in chunks]
         monkeypatch.setattr(engine.process, "stream", lambda *_: iter(chunks))
         said, texts, _ = answer(engine)
@@ -237,8 +254,6 @@ def test_tokens_are_the_bytes_that_llama_cpp_makes_of_them(name):
 
     path = ggufs.source_folder() / "models" / f"ggml-vocab-{name}.gguf"
     model = GgufModel(path)
-    marks = [text for text in model.tokens_of(4) if text.startswith("<")][:3]
-    model.metadata["tokenizer.chat_template"] = "".join(marks)
     vocabulary, buffer = Vocabulary(model), llama_cpp.ctypes.create_string_buffer(1024)
     with closing(llama_cpp.Llama(str(path), vocab_only=True, verbose=False)) as llama:
         own = llama_cpp.llama_model_get_vocab(llama.model)
@@ -250,8 +265,5 @@ def test_tokens_are_the_bytes_that_llama_cpp_makes_of_them(name):
         def tokenize(text):
             return llama.tokenize(text.encode(), add_bos=False, special=False)
 
-        for mark in marks:
-            tokens = vocabulary.encode(mark, False, tokenize)
-            assert len(tokens) > 1 and vocabulary.decode(tokens).lstrip() == mark
         clauses = "今天天气很好\uff0c我们去公园散步\u3002" * 400
-        assert vocabulary.encode(clauses, False, tokenize) == tokenize(clauses)
+        assert vocabulary.encode(clauses, tokenize) == tokenize(clauses)

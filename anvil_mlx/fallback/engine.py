@@ -158,7 +158,7 @@ class LlamaCppEngine(ABC):
 
     def tokenize(self, text: str, control: bool = True) -> list[int]:
         self._check_open()
-        return self.vocabulary.encode(text, control, partial(self._tokenize, control=control))
+        return self.vocabulary.encode(text, partial(self._tokenize, control=control))
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         return self.vocabulary.decode(tokens)

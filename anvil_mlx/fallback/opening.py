@@ -74,7 +74,8 @@ def open_fallback(
     from .server_engine import ServerEngine
 
     command = server_command(model, build, launch) + draft_arguments + words
-    return ServerEngine(launch, command, _TURBO_ENV | {"TURBO_SPARSE_V": f"{options.sparse_v:d}"})
+    env = _TURBO_ENV | {"TURBO_SPARSE_V": f"{options.sparse_v:d}"}
+    return ServerEngine(launch, command, env, model.is_recurrent)
 
 
 def server_command(model: GgufModel, build: Build, launch: Launch) -> list[str]:

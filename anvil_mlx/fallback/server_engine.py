@@ -10,7 +10,6 @@ import json
 import random
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 
 from ..engine import Prefill, Text
@@ -18,6 +17,7 @@ from ..errors import EngineError
 from ..sampling import REPETITION_WINDOW
 from .engine import Drawn, Launch, LlamaCppEngine, Mask, Run
 from .process import Json, ServerProcess
+from .slots import ServerSlot, ServerSlots
 
 # A GGUF's metadata and a machine's config.ini can change the server's defaults.
 _FIXED = {
@@ -35,11 +35,14 @@ _SEEDS = 2**32 - 1  # that one asks for a random seed
 
 
 class ServerEngine(LlamaCppEngine):
-    def __init__(self, launch: Launch, command: Sequence[str], env: Mapping[str, str]) -> None:
+    def __init__(
+        self, launch: Launch, command: Sequence[str], env: Mapping[str, str], recurrent: bool
+    ) -> None:
         self._command, self._env = command, env
         self._starting = threading.Lock()
         self.process = ServerProcess(command, env)
         ctx, slots = min(launch.info.ctx, self.process.slot_ctx), self.process.slots
+        self._slots = ServerSlots(slots, recurrent)
         pools = 1 if {"--kv-unified", "-kvu"} & set(command) else slots
         # --llama-args or the build may have left it less than was asked for.
         cells = launch.cells if ctx == launch.info.ctx else min(launch.cells, ctx * pools)
@@ -49,29 +52,40 @@ class ServerEngine(LlamaCppEngine):
 
     def events(self, run: Run) -> Generator[Prefill | Text]:
         request = run.request
-        if request.schema is None and request.logprobs is None:
-            yield from self._streamed(run, self._body(run, request.tokens, run.limit))
-            return
-        total = len(request.tokens)
-        if total > 1:  # only a stream tells of progress
-            with closing(self._streamed(run, self._body(run, request.tokens[:-1], 1))) as events:
-                yield from (Prefill(e.done, total) for e in events if isinstance(e, Prefill))
+        with self._slots.taken(request.tokens) as slot:
+            if request.schema is not None or request.logprobs is not None:
+                yield from self._stepped(run, slot)
+                return
+            if detour := slot.detour(request.tokens, self.vocabulary.size):
+                yield from self._read(run, slot, detour)
+            for event in self._streamed(run, slot, self._body(run, request.tokens, run.limit)):
+                if not (detour and isinstance(event, Prefill)):
+                    yield event
+
+    def _stepped(self, run: Run, slot: ServerSlot) -> Iterator[Prefill | Text]:
+        tokens, seeds = list(run.request.tokens), random.Random(run.request.sampling.seed)
+        if start := tokens[:-1]:  # only a stream tells of progress
+            yield from self._read(run, slot, slot.detour(start, self.vocabulary.size) or start)
         else:
-            yield Prefill(0, total)
-        yield Prefill(total, total)
-        tokens, seeds = list(request.tokens), random.Random(request.sampling.seed)
+            yield Prefill(0, 1)
+        yield Prefill(len(tokens), len(tokens))
 
         def draw(allowed: "Mask | None") -> Drawn:
-            drawn = self._draw(run, tokens, allowed, seeds.randrange(_SEEDS))
+            drawn = self._draw(run, slot, tokens, allowed, seeds.randrange(_SEEDS))
             tokens.append(drawn.token)
             return drawn
 
         yield from self._token_by_token(run, draw)
 
-    def _streamed(self, run: Run, body: Json) -> Generator[Prefill | Text]:
-        process, reading = self._running(), False
+    def _read(self, run: Run, slot: ServerSlot, tokens: Sequence[int]) -> Iterator[Prefill]:
+        for event in self._streamed(run, slot, self._body(run, tokens, 1)):
+            if isinstance(event, Prefill):
+                yield Prefill(event.done, len(run.request.tokens))
+
+    def _streamed(self, run: Run, slot: ServerSlot, body: Json) -> Iterator[Prefill | Text]:
+        process, reading, slot.length = self._running(), False, None
         held: Json | None = None  # a token that may be the last: only the next chunk can say
-        body |= {"stream": True, "return_progress": True}
+        body |= {"stream": True, "return_progress": True, "id_slot": slot.number}
         for chunk in process.stream("/completion", body, run):
             if progress := chunk.get("prompt_progress"):
                 if not reading:
@@ -79,6 +93,7 @@ class ServerEngine(LlamaCppEngine):
                     yield Prefill(progress["cache"], progress["total"])
                 yield Prefill(progress["processed"], progress["total"])
             elif chunk["stop"]:
+                slot.length = chunk["tokens_cached"]
                 yield from self._ending(run, chunk, held)
                 return
             else:
@@ -113,8 +128,10 @@ class ServerEngine(LlamaCppEngine):
         else:
             yield replace(texts[-1], text="", finish_reason="stop")
 
-    def _draw(self, run: Run, tokens: list[int], allowed: "Mask | None", seed: int) -> Drawn:
-        process, wanted = self._running(), run.request.logprobs
+    def _draw(
+        self, run: Run, slot: ServerSlot, tokens: list[int], allowed: "Mask | None", seed: int
+    ) -> Drawn:
+        wanted = run.request.logprobs
         body = self._body(run, tokens, 1) | {
             "seed": seed,
             "return_tokens": True,
@@ -123,25 +140,35 @@ class ServerEngine(LlamaCppEngine):
         }
         if allowed is not None:
             body["logit_bias"] = _as_bias(allowed, run, tokens)
-        reply = process.ask("/completion", body, run)
+        reply = self._one_token(run, slot, body)
         [token], ends = reply["tokens"], reply["stop_type"] == "eos"
         if wanted is None:
             return Drawn(token, ends, [])
         if entries := reply.get("completion_probabilities"):
             own, likeliest = entries[0], entries[0]["top_logprobs"]
         else:
-            own, likeliest = self._among_the_likeliest(run, body, token)
+            own, likeliest = self._among_the_likeliest(run, slot, body, token)
         return Drawn(token, ends, [(e["id"], e["logprob"]) for e in (own, *likeliest[:wanted])])
 
-    def _among_the_likeliest(self, run: Run, body: Json, token: int) -> tuple[Json, list[Json]]:
+    def _among_the_likeliest(
+        self, run: Run, slot: ServerSlot, body: Json, token: int
+    ) -> tuple[Json, list[Json]]:
         """A token that ends inside a character is listed only as a whole one's alternative."""
         forced = {"logit_bias": [(self.tokenize("a")[-1], _FAVOUR)], "repeat_penalty": 1}
         for count in body["n_probs"] + 20, body["n_probs"] + 2000, self.vocabulary.size:
-            reply = self._running().ask("/completion", body | forced | {"n_probs": count}, run)
+            reply = self._one_token(run, slot, body | forced | {"n_probs": count})
             likeliest = reply["completion_probabilities"][0]["top_logprobs"]
             if own := next((entry for entry in likeliest if entry["id"] == token), None):
                 return own, likeliest
         raise EngineError(f"llama-server gave no logprob for token {token}.")
+
+    def _one_token(self, run: Run, slot: ServerSlot, body: Json) -> Json:
+        if detour := slot.detour(body["prompt"], self.vocabulary.size):
+            list(self._read(run, slot, detour))
+        slot.length = None
+        reply = self._running().ask("/completion", body | {"id_slot": slot.number}, run)
+        slot.length = len(body["prompt"])
+        return reply
 
     def _body(self, run: Run, tokens: Sequence[int], limit: int) -> Json:
         sampling = run.request.sampling

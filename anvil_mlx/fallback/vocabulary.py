@@ -33,13 +33,7 @@ class Vocabulary:
         self._scheme = model.metadata.get("tokenizer.ggml.model")
         self.size = len(self._texts)
         self.ends = sorted(token for token in model.end_tokens if 0 <= token < self.size)
-        # Such as <think>, which llama.cpp turns into its token even in plain text.
-        self._marks = [
-            text
-            for text in model.tokens_of(USER_DEFINED)
-            if re.fullmatch(r"<.+>|\[.+\]", text) and text in (model.chat_template or "")
-        ]
-        self.controls = model.tokens_of(CONTROL) + self._marks
+        self.controls = model.tokens_of(CONTROL)
         self._special = set(self.controls)
 
     def piece(self, token: int) -> bytes:
@@ -58,32 +52,26 @@ class Vocabulary:
         check_token_ids(tokens or [0], self.size)
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
 
-    def encode(self, text: str, control: bool, tokenize: Callable[[str], list[int]]) -> list[int]:
+    def encode(self, text: str, tokenize: Callable[[str], list[int]]) -> list[int]:
         """`tokenize` is llama.cpp's own."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise AnvilError(f"The text is not valid Unicode at character {error.start}.") from None
-        cuts = set(self._cuts_in_long_words(text)) if self._scheme == "gpt2" else set()
-        if self._marks and not control:
-            marks = "|".join(map(re.escape, self._marks))
-            cuts |= {mark.start() + 1 for mark in re.finditer(marks, text)}
-        first, *rest = (text[a:b] for a, b in pairwise([0, *sorted(cuts), len(text)]))
-        # SentencePiece puts a space before a text. A line break takes it, and is dropped with it.
-        lead = "\n" if rest and self._scheme != "gpt2" else ""
-        skipped = len(tokenize(lead)) if lead else 0
-        return tokenize(first) + [t for part in rest for t in tokenize(lead + part)[skipped:]]
+        cuts = self._cuts_in_long_words(text) if self._scheme == "gpt2" else ()
+        return [token for a, b in pairwise([0, *cuts, len(text)]) for token in tokenize(text[a:b])]
 
     @cached_property
     def guidance(self) -> "LLTokenizer":
-        """llguidance's view of it, in which no control token spells any text."""
+        """llguidance's view of it, in which no control token or tag, such as <think>, is text."""
         from llguidance import LLTokenizer, TokenizerWrapper
 
         if not self.ends:
             raise AnvilError("This model names no end token, so it cannot be held to a schema.")
         pieces = [self.piece(token) for token in range(self.size)]
-        for token, text in enumerate(self._texts):
-            if token in self.ends or text in self._special or self._kinds[token] == UNKNOWN:
+        for token, (text, kind) in enumerate(zip(self._texts, self._kinds, strict=False)):
+            is_tag = kind == USER_DEFINED and text.startswith("<") and text.endswith(">")
+            if is_tag or kind in (CONTROL, UNKNOWN) or token in self.ends:
                 pieces[token] = b"\xff" + pieces[token]
         return LLTokenizer(TokenizerWrapper(_Pieces(pieces, self.ends[0])), eos_token=self.ends)
 
@@ -112,6 +100,7 @@ class _Pieces:
     def __init__(self, tokens: list[bytes], eos_token_id: int) -> None:
         self.tokens, self.eos_token_id = tokens, eos_token_id
         self._ids = {piece: i for i, piece in enumerate(tokens) if not piece.startswith(b"\xff")}
+        self._any = max(self._ids.values())  # for a byte with no token: the schema rejects it
         self._longest = max(map(len, self._ids))
 
     def __call__(self, text: bytes) -> list[int]:
@@ -121,7 +110,6 @@ class _Pieces:
             end = min(start + self._longest, len(text))
             while end > start + 1 and text[start:end] not in self._ids:
                 end -= 1
-            # A byte that has no token gets one that the schema rejects.
-            tokens.append(self._ids.get(text[start:end], self.eos_token_id))
+            tokens.append(self._ids.get(text[start:end], self._any))
             start = end
         return tokens

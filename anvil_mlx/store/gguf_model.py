@@ -114,6 +114,11 @@ class GgufModel(ModelFiles):
             raise AnvilError(f"{self.path} has no general.architecture.")
         return str(self.metadata["general.architecture"])
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some layer keeps a state, as Mamba's, RWKV's and LFM2's do."""
+        return any(re.search(r"\.(ssm|wkv|shortconv)\.", key) for key in self.metadata)
+
     def setting(self, key: str, default: Any = _REQUIRED) -> Any:
         value = self.metadata.get(f"{self.architecture}.{key}", default)
         if value is _REQUIRED:
