@@ -14,6 +14,7 @@ from anvil_mlx import AnvilError
 from anvil_mlx.store import catalog, registry
 
 from .support.command import ANVIL, anvil, refusal, report, succeeds
+from .support.server import wait_until
 
 PULL = "pull", "hf:acme/Tiny-Chat"
 
@@ -92,15 +93,24 @@ def test_two_pulls_at_once_share_one_copy(hub):
 
 
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_pull_is_not_listed_and_can_be_repeated(hub, interruption):
+def test_an_interrupted_pull_is_not_listed_and_resumes(hub, interruption, monkeypatch):
+    half = len(hub.repos["acme/Tiny-Chat"]["model.safetensors"]) // 2
     hub.seconds_per_file = 30
     pull = start_pull(hub)
     assert hub.downloading.wait(60)
+    wait_until(lambda: [f.stat().st_size for f in hub.cache.rglob("*.incomplete")] == [half])
     pull.send_signal(interruption)
     assert "Traceback" not in pull.communicate(timeout=15)[1]
-    assert report("list") == []
+    assert registry.names() == []
+
     hub.seconds_per_file = 0
-    succeeds("acme/Tiny-Chat", "-p", "hi", "--max-tokens", 1, env=hub.env)
+    hub.bytes_served.clear()
+    hub.serve_this_process(monkeypatch)
+    weights = Path(catalog.resolve("acme/Tiny-Chat").path, "model.safetensors")
+    assert hub.bytes_served["model.safetensors"] == weights.stat().st_size - half
+    assert not list(hub.cache.rglob("*.incomplete"))
+    catalog.remove("tiny-chat")
+    assert not list(hub.cache.glob("hub/models--*"))
 
 
 def test_names(own_model, tiny):

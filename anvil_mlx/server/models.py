@@ -3,9 +3,9 @@
 import gc
 import logging
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,12 @@ from ..errors import AnvilError
 from ..fitting import fit
 from ..options import ModelOptions, build, options_of, overlay
 from ..routing import open_engine
-from ..store import registry
-from .failures import HttpError
+from ..store import catalog, lookup, registry
+from .failures import CLIENT_GONE, HttpError
 
 log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2  # how often a waiting request looks whether its client has left
 
 
 class Served:
@@ -33,6 +35,7 @@ class Served:
     ) -> None:
         self.name, self.engine, self.memory = name, engine, memory
         self.users = 0
+        self.leaving = False  # it finishes its answers, and takes no new ones
         self._flags = flags
 
     @cached_property
@@ -60,10 +63,20 @@ class Served:
         return [{"role": "system", "content": system}, *messages]
 
 
+@dataclass(eq=False)
+class _Request:
+    name: str
+    cancelled: Callable[[], bool]
+    served: Served | None = None
+    error: Exception | None = None
+
+
 class Models:
     """One model that answers to any name, or any registered model by its name.
 
     A request can only name a model: it never makes the server download or open a path.
+    Requests for a loaded model never wait. The others queue, and the first in the queue loads its
+    model for all that want it.
     """
 
     def __init__(self, flags: Mapping[str, Any], slots: int, only: Served | None = None) -> None:
@@ -71,15 +84,16 @@ class Models:
         self.loaded = {only.name: only} if only else {}  # the least recently used first
         self._flags, self._only = flags, only
         self._budget = memory_budget(flags.get("memory")).bytes
-        self._loading = threading.Lock()
-        self._changed = threading.Condition()
+        self._queue: list[_Request] = []
+        self._changed = threading.Condition()  # never held while a model loads or closes
 
     def names(self) -> list[str]:
         return [self._only.name] if self._only else registry.names()
 
     @contextmanager
-    def using(self, asked: str) -> Iterator[Served]:
-        served = self._acquire(self.name_for(asked))
+    def using(self, asked: str, cancelled: Callable[[], bool] = lambda: False) -> Iterator[Served]:
+        """A request that is `cancelled` while it waits leaves the queue, and unloads nothing."""
+        served = self._acquire(_Request(self.name_for(asked), cancelled))
         try:
             yield served
         finally:
@@ -93,24 +107,63 @@ class Models:
 
     def name_for(self, asked: str) -> str:
         try:
-            return self._only.name if self._only else registry.match(asked)
+            return self._only.name if self._only else lookup.registered_name(asked)
         except AnvilError as error:
             raise HttpError(404, str(error), "model_not_found") from None
 
-    def _acquire(self, name: str) -> Served:
-        if served := self._take(name):
-            return served
-        with self._loading:
-            return self._take(name) or self._load(name)
+    def _acquire(self, request: _Request) -> Served:
+        if request.name not in self.loaded:
+            catalog.present(request.name)  # a model whose files are gone is refused at once
+        try:
+            with self._changed:
+                self._queue.append(request)
+                self._admit()
+                self._wait(request, lambda: request not in self._queue[1:])
+            if not (request.served or request.error):
+                self._load_for_all(request)
+        finally:
+            with self._changed:
+                self._queue = [other for other in self._queue if other is not request]
+                self._admit()
+        if request.error:
+            raise request.error
+        assert request.served
+        return request.served
 
-    def _take(self, name: str) -> Served | None:
-        with self._changed:
-            if served := self.loaded.pop(name, None):
+    def _admit(self) -> None:
+        """Hand each loaded model to all that wait for it, before anyone can unload it."""
+        for request in self._queue:
+            if (served := self.loaded.get(request.name)) and not served.leaving:
                 served.users += 1
-                self.loaded[name] = served
-            return served
+                request.served = self.loaded[request.name] = self.loaded.pop(request.name)
+        self._queue = [request for request in self._queue if not (request.served or request.error)]
+        self._changed.notify_all()
 
-    def _load(self, name: str) -> Served:
+    def _wait(self, request: _Request, ready: Callable[[], bool]) -> None:
+        while not request.served:
+            if request.cancelled():
+                raise HttpError(CLIENT_GONE, "The request was cancelled before its model loaded.")
+            if self._changed.wait_for(ready, _POLL_SECONDS):
+                return
+
+    def _load_for_all(self, first: _Request) -> None:
+        try:
+            served = self._load(first)
+        except HttpError:  # it was cancelled, and the next in the queue takes over
+            raise
+        except Exception as error:
+            with self._changed:
+                for request in self._queue:
+                    if request.name == first.name:
+                        request.error = error
+                self._admit()
+        else:
+            with self._changed:
+                self.loaded[first.name] = served
+                self._admit()
+
+    def _load(self, request: _Request) -> Served:
+        name = request.name
         entry = registry.get(name)
         flags = overlay(entry.flags, self._flags) | {"memory": self._budget}
         plan = fit(name, **{key: flags[key] for key in flags.keys() & options_of(ModelOptions)})
@@ -119,27 +172,28 @@ class Models:
             self._budget, plan.total_bytes + self.slots * (plan.kv_bytes + plan.state_bytes)
         )
         if plan.fits_with_turboquant:
-            self._make_room(memory)
+            while self._memory_in_use() + memory > self._budget:
+                self._unload_one(request)
+                gc.collect()
         engine = open_engine(
             Path(entry.path), build(ModelOptions, flags | {"memory": memory}), self.slots
         )
         log.info("Loaded %s, with a context of %d.", name, engine.info.ctx)
-        served = Served(name, engine, flags, memory)
-        with self._changed:
-            served.users += 1
-            self.loaded[name] = served
-        return served
+        return Served(name, engine, flags, memory)
 
-    def _make_room(self, needed: int) -> None:
-        while sum(served.memory for served in self.loaded.values()) + needed > self._budget:
-            with self._changed:
-                name = next(
-                    (n for n, served in self.loaded.items() if not served.users),
-                    next(iter(self.loaded)),
-                )
-                leaving = self.loaded.pop(name)  # so it gains no new users
-                self._changed.wait_for(lambda: not leaving.users)  # noqa: B023
-            leaving.engine.close()
-            del leaving
-            gc.collect()
-            log.info("Unloaded %s to make room.", name)
+    def _memory_in_use(self) -> int:
+        with self._changed:
+            return sum(served.memory for served in self.loaded.values())
+
+    def _unload_one(self, request: _Request) -> None:
+        """The least recently used, and an idle one if there is any."""
+        with self._changed:
+            served = min(self.loaded.values(), key=lambda served: served.users > 0)
+            served.leaving = True
+            try:
+                self._wait(request, lambda: not served.users)
+            finally:
+                served.leaving = False
+            del self.loaded[served.name]
+        served.engine.close()
+        log.info("Unloaded %s to make room.", served.name)

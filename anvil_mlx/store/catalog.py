@@ -1,22 +1,26 @@
 """From what a user types as MODEL to files on disk, and the changes that commands make."""
 
+import logging
 import re
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import AnvilError
-from . import open_files, registry
-from .files import ModelFiles
-from .gguf_model import is_gguf
+from . import hub_cache, lookup, open_files, registry, repo_names
+from .files import ModelFiles, read_each
 from .registry import DamagedEntryError, Entry
+from .repo_names import Source
 
-_REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w./-]+))?")
-_HUB_PREFIX = re.compile(r"^(hf:|https://huggingface\.co/)", re.IGNORECASE)
+log = logging.getLogger(__name__)
 
 
 class NotOnDiskError(AnvilError):
     """A repository that has not been pulled."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(f"{source} is not on disk. Get it with `anvil pull hf:{source}`.")
+        self.source = source
 
 
 class Metadata(NamedTuple):
@@ -25,134 +29,140 @@ class Metadata(NamedTuple):
     hub_weights_bytes: int | None = None  # for a model that is not on disk
 
 
+class Removal(NamedTuple):
+    name: str
+    freed_bytes: int
+
+
 def resolve(model: str, revision: str | None = None, may_download: bool = True) -> Entry:
     """A name, a start of one, a path, or a repository, which is pulled on first use.
 
     A path that is not registered comes back as an entry with no name.
     """
-    path = Path(model).expanduser()
-    if model.lower() in registry.names():
-        return _present(registry.get(model.lower()))
-    if (path / "config.json").exists() or (is_gguf(path) and path.is_file()):
-        found = str(_absolute(path))
-        return next((e for e in registry.scan()[0] if e.path == found), Entry("", found))
-    if _HUB_PREFIX.match(model) or (
-        _REPO.fullmatch(model) and not (path.exists() or is_gguf(path))
-    ):
-        return _resolve_repo(model, revision, may_download)
-    if re.search(r"[/\\]", model) or is_gguf(model):
-        cause = (
-            "it is no GGUF file, and has no config.json" if path.exists() else "it does not exist"
-        )
-        raise AnvilError(f"{path} is not a model: {cause}.")
-    return _present(registry.get(registry.match(model)))
+    names, path, source = lookup.look_up(model)
+    if not source:
+        return present(names[0]) if names else Entry("", str(path))
+    for entry in [] if revision else read_each(registry.get, names)[0]:
+        if Path(entry.path).exists():
+            return entry
+    from . import hub
+
+    found = hub.cached(*source, revision)
+    if not (found or may_download):
+        raise NotOnDiskError(source)
+    path = found or hub.download(*source, revision).path
+    if may_download and not revision:
+        try:
+            name = names[0] if names else _free_name(source)
+            return registry.register(Entry(name, str(path), str(source)))
+        except (AnvilError, OSError) as error:  # running it needs no name
+            log.info("%s is not registered: %s", source, error)
+    return Entry("", str(path), str(source))
 
 
 def metadata(model: str) -> Metadata:
     """As `resolve`, but a repository's weights stay where they are."""
     try:
         entry = resolve(model, may_download=False)
-    except NotOnDiskError:
+    except NotOnDiskError as absent:
         from . import hub
 
-        remote = hub.remote(*_parse_repo(model))
+        remote = hub.remote(*absent.source)
         return Metadata(remote.files, {}, remote.weights_bytes)
     return Metadata(open_files(entry.path), entry.flags)
 
 
 def pull(model: str, name: str | None = None) -> Entry:
-    from . import hub
+    """Download a repository, or mend and update a registered model that came from one."""
+    from . import hub, ownership
 
-    repo, quant = _parse_repo(model)
-    name = registry.clean_name(name or repo.split("/")[1])
-    registry.claim(name, _source(repo, quant))  # before the download, and not only after it
-    download = hub.download(repo, quant)
-    open_files(download.path).check()
-    return registry.register(
-        Entry(name, str(download.path), _source(repo, quant), download.fetched_weights)
-    )
+    if not (source := repo_names.parse(model)):
+        known, source = _pulled_before(model)
+        name = name or known
+    name = registry.clean_name(name) if name else _free_name(source)
+    with registry.locked():  # before the download, and not only after it
+        old = registry.claim(name, str(source))
+    if old and old.downloaded and (snapshot := hub_cache.snapshot_of(Path(old.path))):
+        with ownership.editing(snapshot.parents[1]) as record:  # the entry may move on from these
+            record.adopt(old)
+    path = hub.download(*source).path
+    open_files(path).check()
+    return registry.register(Entry(name, str(path), str(source)))
 
 
 def add(path: Path, name: str | None = None) -> Entry:
-    path = path.expanduser()
+    path = lookup.expanded(path)
     if not path.exists():
         raise AnvilError(f"{path} does not exist.")
-    files = open_files(_absolute(path))
+    files = open_files(lookup.absolute(path))
     files.check()
-    default = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", files.path.name, flags=re.IGNORECASE)
-    name = registry.clean_name(name or re.sub(r"\s+", "-", default))
+    stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", files.path.name, flags=re.IGNORECASE)
+    name = registry.clean_name(name or lookup.as_name(stem) or stem)
     return registry.register(Entry(name, str(files.path)))
 
 
-def remove(name: str, keep_files: bool = False) -> int:
-    """Forget a model, and return the bytes freed.
+def remove(model: str, keep_files: bool = False) -> Removal:
+    """Forget a model, and delete those of its files that Anvil downloaded and nothing else uses.
 
-    Files go only if Anvil downloaded them and no other entry may be using them.
+    A repository that has no name loses what an unfinished pull left.
     """
-    try:
-        entry = registry.get(name)
-    except DamagedEntryError:
-        entry = Entry(name, "")
-    registry.remove(name)
-    if keep_files or not entry.downloaded:
-        return 0
-    others, damaged = registry.scan()
-    users = [other for other in others if Path(other.path).resolve() == Path(entry.path).resolve()]
-    if users and all(user.repo for user in users):
-        registry.register(replace(users[0], downloaded=True))  # the last one out deletes
-    if users or damaged:
-        return 0
-    from . import hub
+    names, _, source = lookup.look_up(model)
+    if source and _has_unnamed_download(source):
+        from . import deletion
 
-    return hub.delete(Path(entry.path))
+        folder = hub_cache.repo_folder(source.repo)
+        return Removal(str(source), deletion.release(folder, str(source), None, keep_files))
+    if not names:
+        raise AnvilError(f"{model} is not registered, so nothing was removed. See `anvil list`.")
+    if len(names) > 1:
+        raise AnvilError(f"{model} is registered as {', '.join(names)}. Name the one to remove.")
+    freed = 0
+    with suppress(DamagedEntryError):
+        entry = registry.get(names[0])
+        if entry.repo and (snapshot := hub_cache.snapshot_of(Path(entry.path))):
+            from . import deletion
 
-
-def _absolute(path: Path) -> Path:
-    """A file's own link is kept: in the hub's cache it leads to a blob with no extension."""
-    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+            freed = deletion.release(snapshot.parents[1], entry.repo, entry, keep_files)
+    registry.remove(names[0])  # last, so that a removal which failed can be repeated
+    return Removal(names[0], freed)
 
 
-def _parse_repo(model: str) -> tuple[str, str | None]:
-    if not (match := _REPO.fullmatch(_HUB_PREFIX.sub("", model).rstrip("/"))):
-        raise AnvilError(f"{model!r} is not a repository name. Write hf:OWNER/REPO[:QUANT].")
-    return match["repo"], match["quant"]
-
-
-def _source(repo: str, quant: str | None) -> str:
-    return f"{repo}:{quant}" if quant else repo
-
-
-def _present(entry: Entry) -> Entry:
+def present(name: str) -> Entry:
+    """The entry of a registered model whose files are in their place."""
+    entry = registry.get(name)
     if not Path(entry.path).exists():
-        way_out = f"pull hf:{entry.repo} --as {entry.name}" if entry.repo else f"rm {entry.name}"
         raise AnvilError(
             f"The files of {entry.name} are no longer at {entry.path}. "
-            f"Put them back, or run `anvil {way_out}`."
+            f"Put them back, or run `anvil {'pull' if entry.repo else 'rm'} {entry.name}`."
         )
     return entry
 
 
-def _resolve_repo(model: str, revision: str | None, may_download: bool) -> Entry:
-    repo, quant = _parse_repo(model)
-    source, default_name = _source(repo, quant), repo.split("/")[1].lower()
-    for entry in sorted(registry.scan()[0], key=lambda entry: entry.name != default_name):
-        if (
-            (entry.repo or "").lower() == source.lower()
-            and not revision
-            and Path(entry.path).exists()
-        ):
-            return entry
-    from . import hub
+def _pulled_before(model: str) -> tuple[str, Source]:
+    with suppress(AnvilError):
+        for name in lookup.look_up(model).names:
+            if source := repo_names.parse(registry.get(name).repo or ""):
+                return name, source
+    raise repo_names.not_a_repository(model)
 
-    found = hub.cached(repo, quant, revision)
-    if not may_download:
-        if found:
-            return Entry("", str(found), source)
-        raise NotOnDiskError(f"{source} is not on disk. Get it with `anvil pull hf:{source}`.")
-    path, fetched = (found, False) if found else hub.download(repo, quant, revision)
-    for name in [] if revision else [default_name, re.sub("[/:]", "-", source)]:
-        try:
-            return registry.register(Entry(registry.clean_name(name), str(path), source, fetched))
-        except AnvilError:
-            continue  # another model has the name, and running this one needs none
-    return Entry("", str(path), source)
+
+def _free_name(source: Source) -> str:
+    """One that this source has already, or else one that no model has."""
+    usual = lookup.default_names(source)
+    held = {e.name for e in registry.scan()[0] if (e.repo or "").lower() == str(source).lower()}
+    choices = [name for name in usual if name in held]
+    choices += [name for name in usual if not registry.exactly(name)]
+    if not choices:
+        raise AnvilError(f"The usual names for {source} are taken. Choose one with --as NAME.")
+    return choices[0]
+
+
+def _has_unnamed_download(source: Source) -> bool:
+    from . import ownership
+
+    key, entries = str(source).lower(), registry.scan()[0]
+    if any((entry.repo or "").lower() == key for entry in entries):
+        return False
+    files = ownership.read(hub_cache.repo_folder(source.repo)).files.values()
+    sources = {owned.source.partition("@")[0] if owned.source else None for owned in files}
+    return key in sources or (None in sources and not lookup.look_up(f"hf:{source}").names)

@@ -23,15 +23,14 @@ def choose(repo: str, files: Sequence[str], wanted: str | None) -> list[str]:
     for name in models:
         by_label.setdefault(label(name), []).append(name)
     if wanted:
-        named = [
-            name
-            for name in models
-            if wanted.lower() in (name.lower(), PurePosixPath(name).name.lower())
+        first_shard = shard_names(wanted)[0].lower()
+        named = [name for name in models if first_shard == name.lower()] or [
+            name for name in models if first_shard == PurePosixPath(name).name.lower()
         ]
         found = named or by_label.get(wanted.upper(), [])
     else:
         default = next((kind for kind in _PREFERRED if kind in by_label), None)
-        found = by_label[default][:1] if default else models * (len(models) == 1)
+        found = by_label[default][:1] if default else (models if len(models) == 1 else [])
     if len(found) != 1:
         choices = ", ".join(found or sorted(by_label)) or "none"
         problem = f"has no one file for {wanted}" if wanted else "needs a :QUANT"

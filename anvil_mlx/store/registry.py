@@ -28,7 +28,7 @@ class Entry:
     name: str
     path: str
     repo: str | None = None  # None for a model added by path
-    downloaded: bool = False  # by Anvil, which may then delete it
+    downloaded: bool = False  # its weights, by 0.1.0; `ownership` records all other downloads
     flags: dict[str, Any] = field(default_factory=dict)
 
 
@@ -47,19 +47,24 @@ def names() -> list[str]:
     return sorted(file.stem for file in _folder().glob("[!.]*.json"))
 
 
+def exactly(text: str) -> str | None:
+    """The registered name that `text` is, in any letter case."""
+    return {name.lower(): name for name in names()}.get(text.lower())
+
+
 def match(text: str) -> str:
     """The registered name that `text` is, or is the only start of."""
-    known = names()
-    candidates = [name for name in known if text and name.startswith(text.lower())]
-    if text.lower() in known:
-        return text.lower()
+    if name := exactly(text):
+        return name
+    known, start = names(), text.lower()
+    candidates = [name for name in known if start and name.lower().startswith(start)]
     if len(candidates) == 1:
         return candidates[0]
     if candidates:
         raise AnvilError(f"{text!r} could be {', '.join(candidates)}. Type more of the name.")
     registered = f"Registered: {', '.join(known)}." if known else "None is registered yet."
     raise AnvilError(
-        f"No model is called {text!r}. {registered}\n"
+        f"No model is called {text[:200]!r}. {registered}\n"
         "Get one with `anvil pull hf:OWNER/REPO` or `anvil add PATH`."
     )
 
@@ -72,7 +77,9 @@ def get(name: str) -> Entry:
         if version > FORMAT_VERSION:
             raise AnvilError(f"a newer Anvil wrote it, in format {version}.")
         entry = Entry(name=name, **content)
-        Path(entry.path)
+        Path(entry.path), Path(entry.repo or "")  # each must be text
+        if not isinstance(entry.downloaded, bool):
+            raise AnvilError("downloaded is not true or false.")
         return replace(entry, flags=parse_options(entry.flags, *ALL_GROUPS))
     except (AnvilError, AttributeError, KeyError, TypeError) as error:
         cause = f"it has no {error}." if isinstance(error, KeyError) else error
@@ -91,7 +98,7 @@ def claim(name: str, repo: str | None, path: str | None = None) -> Entry | None:
     if name not in names():
         return None
     old = get(name)
-    if (old.repo or old.path).lower() != (repo or path or "").lower():
+    if old.path != path and not (repo and repo.lower() == (old.repo or "").lower()):
         raise AnvilError(
             f"The name {name} belongs to {old.repo or old.path}. "
             f"Choose another with --as NAME, or free it with `anvil rm {name}`."
@@ -101,23 +108,23 @@ def claim(name: str, repo: str | None, path: str | None = None) -> Entry | None:
 
 def register(entry: Entry) -> Entry:
     """Add a model, or bring its entry up to date and keep its flags."""
-    with _locked():
+    with locked():
         if old := claim(entry.name, entry.repo, entry.path):
             ours = old.downloaded and old.path == entry.path
-            entry = replace(entry, flags=old.flags, downloaded=entry.downloaded or ours)
+            entry = replace(entry, repo=entry.repo or old.repo, flags=old.flags, downloaded=ours)
         _write(entry)
     return entry
 
 
 def save_flags(name: str, given: dict[str, Any]) -> None:
-    with _locked():
+    with locked():
         entry = get(name)
         _write(replace(entry, flags=overlay(entry.flags, given)))
 
 
 def remove(name: str) -> None:
-    with _locked():
-        _file(name).unlink()
+    with locked():
+        _file(name).unlink(missing_ok=True)
 
 
 def _folder() -> Path:
@@ -135,7 +142,8 @@ def _write(entry: Entry) -> None:
 
 
 @contextmanager
-def _locked() -> Iterator[None]:
+def locked() -> Iterator[None]:
+    """Held while an entry or a record of downloads changes. It cannot be taken twice."""
     from filelock import FileLock  # slow to import, and `anvil list` has no need of it
 
     _folder().mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 import typer
 
 from anvil_mlx.errors import AnvilError
-from anvil_mlx.store import registry
+from anvil_mlx.store import lookup, registry
 
 from ..flags import DEFAULT_PORT, LOOPBACK, ApiKey, AsJson, Host, Port, model_argument, server_url
 from ..live import ServerUnreachableError, fetch_state
@@ -130,9 +130,25 @@ def _model_and_ctx(url: str, api_key: str | None, asked: str | None) -> tuple[st
                 f"Name a model after the client. Registered: {', '.join(choices) or 'none'}."
             )
         asked = choices[0]
-    name = asked if asked in loaded else registry.match(asked)
+    name = asked if asked in loaded else _served_name(asked, list(loaded))
     if name in loaded:
         return name, loaded[name]
     from anvil_mlx.fitting import fit
 
     return name, fit(name).ctx
+
+
+def _served_name(asked: str, loaded: list[str]) -> str:
+    """`anvil serve MODEL` calls a model that is not registered by its repository or its file."""
+    if name := registry.exactly(asked):
+        return name
+    by_lower_case = {name.lower(): name for name in loaded}
+    if asked.lower() in by_lower_case:
+        return by_lower_case[asked.lower()]
+    names, path, source = lookup.look_up(asked)
+    if names:
+        return names[0]
+    if name := by_lower_case.get((path.name if path else str(source)).lower()):
+        return name
+    way_out = f"add {shlex.quote(asked)}" if path else f"pull hf:{source}"
+    raise AnvilError(f"{asked} is neither being served nor registered. Run `anvil {way_out}`.")

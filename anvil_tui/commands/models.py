@@ -64,12 +64,11 @@ def show(model: ModelName, as_json: AsJson = False) -> None:
 
 
 def remove(
-    model: Annotated[str, model_argument("A registered name, or its start.")],
+    model: Annotated[str, model_argument("A registered model: its name, repository or path.")],
     keep_files: Annotated[bool, typer.Option("--keep-files", help="Only forget the name.")] = False,
 ) -> None:
     """Forget a model. Its files are deleted only if Anvil downloaded them."""
-    name = registry.match(model)
-    freed = catalog.remove(name, keep_files)
+    name, freed = catalog.remove(model, keep_files)
     say(f"Removed {name}; " + (f"freed {format_bytes(freed)}." if freed else "its files are kept."))
 
 
