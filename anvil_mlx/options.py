@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from .cache_types import PRESETS, TYPE_BITS
 from .errors import OptionError
+from .home import user_path
 
 Parser = Callable[[Any], Any]  # takes what a user typed or passed; raises ValueError
 Group = TypeVar("Group")
@@ -64,12 +65,17 @@ def size_or_off(value: Any) -> int:
 
 def draft_choice(value: Any) -> str:
     word = str(value)
-    return word.lower() if word.lower() in ("auto", "off", "lookup", "mtp") else word
+    if word.lower() in ("auto", "off", "lookup", "mtp"):
+        return word.lower()
+    path = user_path(word)  # a bare word may be a registered name
+    return str(path.absolute()) if path.name != word and path.exists() else word
 
 
 def file_path(value: Any) -> str:
     """A saved path must not depend on the folder that it was typed in."""
-    path = Path(value).expanduser()
+    if not isinstance(value, str | Path):
+        raise ValueError("give a path")
+    path = user_path(value)
     return str(path.absolute() if path.is_file() else value)
 
 
@@ -82,11 +88,16 @@ def switch(value: Any) -> bool:
 def text(value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError("give text")
-    return value
+    try:  # Python keeps the bytes of an argument that it could not decode as surrogates
+        return value.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise ValueError("give text that is UTF-8") from None
 
 
 def command_line(value: Any) -> str:
-    shlex.split(text(value))  # for its ValueError
+    if not isinstance(value, str):  # it need not be UTF-8, since it may hold paths
+        raise ValueError("give text")
+    shlex.split(value)  # for its ValueError
     return value
 
 
@@ -270,7 +281,8 @@ def _parse(name: str, values: dict[str, Any], parse: Parser) -> Any:
     try:
         return None if value is None else parse(value)
     except ValueError as error:
-        raise OptionError(f"{flag_name(name)} cannot be {value!r}: {error}.") from None
+        shown = repr(value) if len(repr(value)) < 200 else f"{repr(value)[:200]}…"
+        raise OptionError(f"{flag_name(name)} cannot be {shown}: {error}.") from None
 
 
 def overlay(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -279,6 +291,11 @@ def overlay(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any
     return {name: value for name, value in saved.items() if name not in replaced} | dict(given)
 
 
+def values_of(group: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are one group's. A model's saved flags are of every group."""
+    return {name: values[name] for name in options_of(group) if name in values}
+
+
 def build(group: type[Group], values: Mapping[str, Any]) -> Group:
     """One group's options from parsed values, which may hold those of others too."""
-    return group(**{name: values[name] for name in options_of(group) if name in values})
+    return group(**values_of(group, values))
