@@ -163,12 +163,18 @@ def _native_planner(source: catalog.Metadata, options: ModelOptions, nodes: int 
         outline = reading.outline_model(files)
         if isinstance(files, GgufModel):
             weights = None if options.weights else repacked_bytes(files)
+        elif files.weights_type == "fp8" and not any("scales" in m for m in outline.modules()):
+            notes.append("Its 8-bit floats are widened to 16 bits when they are loaded.")
         elif files.text_config.keys() & {"quantization", "quantization_config"}:
             weights = source.hub_weights_bytes  # a config does not say which layers are quantized
             if not weights:
                 notes.append("With no weight files, the size of quantized weights is an estimate.")
         elif not files.weights_type:
             notes.append("The config names no dtype, so weights are taken to be 16-bit.")
+        if files.defaulted:
+            notes.append(
+                f"The config leaves {', '.join(files.defaulted)} to transformers' defaults."
+            )
     if options.hostfile and not nodes:
         from .native.cluster import hostfile  # pydantic is slow to import
 

@@ -2,28 +2,47 @@
 
 import dataclasses
 import json
+import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_map_with_path, tree_unflatten
+from mlx.utils import tree_flatten, tree_map_with_path, tree_unflatten
 from mlx_lm.models.switch_layers import SwitchLinear
-from mlx_lm.utils import load_adapters, load_model, load_tokenizer
+from mlx_lm.utils import (
+    _decode_tagged_floats,
+    _get_classes,
+    load_adapters,
+    load_model,
+    load_tokenizer,
+)
 from transformers import PreTrainedConfig
 
 from ..budget import memory_budget
 from ..errors import AnvilError, OptionError
 from ..gguf_import import repack
+from ..home import user_path
 from ..options import ModelOptions
 from ..plan import Plan, Sizes
-from ..store.files import SIZE_FIELDS, ModelFiles
+from ..store.files import CONTEXT_FIELDS, SIZE_FIELDS, ModelFiles
 from ..store.gguf_model import GgufModel
+from ..store.staging import is_safetensors, staged
 from .footprint import quantization
 from .kernel_choice import intended_kernels
+from .stored_quantization import quantize_as_stored
 
-BAD_CONFIG = ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError
+BAD_CONFIG = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 def loadable(files: ModelFiles, options: ModelOptions, nodes: int = 1) -> ModelFiles:
@@ -44,10 +63,9 @@ def read_model(files: ModelFiles, options: ModelOptions) -> nn.Module:
             f"This model needs code of its own ({config['model_file']}). "
             "If you trust it, pass --trust-remote-code."
         )
-    in_memory = isinstance(files, repack.UnsavedRepack)
-    model = _build(
-        files, files.path, strict=not in_memory, trust_remote_code=options.trust_remote_code
-    )
+    in_memory, trusted = isinstance(files, repack.UnsavedRepack), options.trust_remote_code
+    with staged(files.path) as folder:
+        model, _ = _build(files, folder, strict=not in_memory, trust_remote_code=trusted)
     if in_memory:
         fill(model, model.sanitize(tensors(files)), config)
     if "repacked_type" in config and intended_kernels(model, options)[0] != "cpu":
@@ -73,22 +91,16 @@ def outline_model(files: ModelFiles) -> nn.Module:
     """The model from its config alone, with weights of the right shapes and types but no values."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(files.config))
-        model = _build(files, Path(folder), strict=False, trust_remote_code=False)
+        model, config = _build(files, Path(folder), strict=False, get_model_classes=_weightless)
     _refuse_guesses(files, model)
     model.set_dtype(
         {"float32": mx.float32, "float16": mx.float16}.get(files.weights_type or "", mx.bfloat16)
     )
-    if stored := files.config.get("quantization"):
-        scheme = {key: stored[key] for key in ("bits", "group_size", "mode") if key in stored}
-        nn.quantize(
-            model,
-            class_predicate=lambda path, module: stored.get(
-                path,
-                bool(quantization(module, 8))
-                and module.weight.shape[-1] % scheme["group_size"] == 0
-                and scheme,
-            ),
-        )
+    if stored := config.get("quantization"):
+        try:
+            quantize_as_stored(model, files.text_config, stored)
+        except (*BAD_CONFIG, re.error) as error:
+            raise AnvilError(f"Cannot read how {files.path} is quantized: {gist(error)}") from error
     return model
 
 
@@ -101,8 +113,12 @@ def tensors(files: ModelFiles, named: str = "") -> dict[str, mx.array]:
             else mx.array(array)
             for part, array in files.arrays(named)
         }
-    found = sorted(files.path.glob("*.safetensors")) if files.path.is_dir() else []
-    return {name: w for file in found for name, w in mx.load(str(file)).items() if named in name}
+    if not files.path.is_dir():
+        return {}
+    with staged(files.path) as folder:
+        found = sorted(filter(is_safetensors, folder.glob("[!.]*")))
+        loaded = [mx.load(str(file), format="safetensors") for file in found]
+    return {name: weight for weights in loaded for name, weight in weights.items() if named in name}
 
 
 def fill(module: nn.Module, weights: dict[str, mx.array], config: dict[str, Any]) -> None:
@@ -124,7 +140,11 @@ def fill(module: nn.Module, weights: dict[str, mx.array], config: dict[str, Any]
 
 
 def fuse_adapter(model: nn.Module, path: str) -> None:
-    load_adapters(model, path)
+    try:
+        with staged(user_path(path)) as folder:
+            load_adapters(model, str(folder))
+    except (*BAD_CONFIG, OSError) as error:
+        raise AnvilError(f"Cannot load the adapter {path}: {gist(error)}") from error
     fused = [(name, m.fuse()) for name, m in model.named_modules() if hasattr(m, "fuse")]
     model.update_modules(tree_unflatten(fused))
     model.eval()
@@ -136,7 +156,8 @@ def read_tokenizer(files: ModelFiles, trust_remote_code: bool, extra: dict[str, 
     if "repacked_type" in files.config:  # or transformers would judge a config that is mlx-lm's
         extra["config"] = PreTrainedConfig()
     try:
-        return load_tokenizer(files.path, extra, eos_token_ids=files.end_tokens)
+        with staged(files.path) as folder:
+            return load_tokenizer(folder, extra, eos_token_ids=files.end_tokens)
     except Exception as error:  # tokenizers raises plain Exceptions
         raise AnvilError(f"Cannot load the tokenizer of {files.path}: {gist(error)}") from error
 
@@ -174,27 +195,55 @@ class _Float32Experts(SwitchLinear):
         return super().__call__(x.astype(mx.float32), *arguments, **options).astype(x.dtype)
 
 
-def _build(files: ModelFiles, folder: Path, **options: bool) -> nn.Module:
-    config = dict(files.config)
-    rope = config.get("rope_parameters")
-    if isinstance(rope, dict) and "rope_theta" in rope and "rope_theta" not in config:
-        # transformers 5 nests these, and several of mlx-lm's models would silently use defaults.
-        scaled = rope.get("rope_type", "default") != "default"
-        config |= {"rope_theta": rope["rope_theta"], "rope_scaling": rope if scaled else None}
+def _build(files: ModelFiles, folder: Path, **options: Any) -> tuple[nn.Module, dict[str, Any]]:
+    """The model, and its config as mlx-lm has completed it."""
+    config = _decode_tagged_floats(files.config)  # a deep copy, which mlx-lm's models may change
+    for level in config, config.get("text_config") or {}:
+        rope = level.get("rope_parameters")
+        if isinstance(rope, dict) and "rope_theta" in rope and "rope_theta" not in level:
+            # transformers 5 nests these, and some of mlx-lm's models would silently use defaults.
+            scaled = rope.get("rope_type", "default") != "default"
+            level |= {"rope_theta": rope["rope_theta"], "rope_scaling": rope if scaled else None}
+            if "partial_rotary_factor" in rope:
+                level.setdefault("partial_rotary_factor", rope["partial_rotary_factor"])
+    if config["model_type"].startswith("qwen3_vl") and (inner := config.get("text_config")):
+        # mlx-lm wants this one level below where the checkpoints have it.
+        inner.setdefault("tie_word_embeddings", config.get("tie_word_embeddings", False))
     try:
-        return load_model(folder, lazy=True, model_config=config, **options)[0]
+        return load_model(folder, lazy=True, model_config=config, **options)
+    except SystemExit as error:  # how one of mlx-lm's models reports a missing package
+        raise AnvilError(f"Cannot load {files.path}: mlx-lm lacks a package for it.") from error
     except BAD_CONFIG as error:
         raise AnvilError(f"Cannot load {files.path}: {gist(error)}") from error
+
+
+def _weightless(config: dict[str, Any]) -> tuple[Callable[[Any], nn.Module], type]:
+    """mlx-lm's classes, for a load with no weights.
+
+    `sanitize` expects some, and drops the output layer if they have none. It gets the model's own.
+    """
+    model_class, arguments_class = _get_classes(config)
+    tied = (config | (config.get("text_config") or {})).get("tie_word_embeddings", True)
+
+    def make(arguments: Any) -> nn.Module:
+        model = model_class(arguments)
+        if hasattr(model, "sanitize"):
+            own = tree_flatten(model.parameters())
+            model.sanitize({name: w for name, w in own if not (tied and "lm_head" in name)})
+            model.sanitize = dict
+        return model
+
+    return make, arguments_class
 
 
 def _refuse_guesses(files: ModelFiles, model: nn.Module) -> None:
     """mlx-lm fills in missing sizes from one model of a family. Only weights would show it."""
     config = files.text_config
-    unused = {"max_position_embeddings", *["intermediate_size"] * bool(config.get("num_experts"))}
+    unused = {*CONTEXT_FIELDS, *(["intermediate_size"] if config.get("num_experts") else [])}
     for module in model.modules():
         for arguments in filter(dataclasses.is_dataclass, vars(module).values()):
             for field in dataclasses.fields(arguments):
-                missing = field.name in SIZE_FIELDS.keys() - unused and not config.get(field.name)
+                missing = field.name in SIZE_FIELDS.keys() - unused and field.name not in config
                 if missing and isinstance(field.default, int):
                     raise AnvilError(f"The config of {files.path} has no {field.name}.")
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import AnvilError, OptionError
+from ..home import readable
 from ..options import Sampling, parse_options
 
 Key = TypeVar("Key")
@@ -23,6 +25,7 @@ _SAMPLING_KEYS = {
     "repetition_penalty": "repetition_penalty",
     "presence_penalty": "presence_penalty",
 }
+CONTEXT_FIELDS = "max_position_embeddings", "n_positions", "max_seq_len"  # by family
 # The fields that decide a model's size, and the most that each can sensibly be.
 SIZE_FIELDS = {
     "num_hidden_layers": 2**10,
@@ -32,8 +35,9 @@ SIZE_FIELDS = {
     "num_key_value_heads": 2**12,
     "head_dim": 2**13,
     "vocab_size": 2**24,
-    "max_position_embeddings": 2**30,
+    **dict.fromkeys(CONTEXT_FIELDS, 2**30),
 }
+_ONE_NUMBER = "num_hidden_layers", *CONTEXT_FIELDS
 _POSITIVE_FIELDS = "rope_theta", "rms_norm_eps"
 
 
@@ -78,6 +82,7 @@ class ModelFiles(ABC):
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.defaulted: list[str] = []  # once the config is read: the fields that it left out
 
     @abstractmethod
     def _read_config(self) -> dict[str, Any]: ...
@@ -108,8 +113,8 @@ class ModelFiles(ABC):
     @property
     def name(self) -> str:
         """For people to read. In the hub's cache, the folder itself is named for a commit."""
-        repos = [part for part in self.path.parts if part.startswith("models--")]
-        return repos[0].split("--", 2)[-1] if repos and self.path.is_dir() else self.path.name
+        cached = re.search(r"/models--(?:[^/]+?--)?([^/]+)/snapshots/[^/]", self.path.as_posix())
+        return readable(cached[1] if cached and self.path.is_dir() else self.path.name)
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -118,7 +123,7 @@ class ModelFiles(ABC):
 
     @property
     def max_ctx(self) -> int | None:
-        return self.text_config.get("max_position_embeddings")
+        return next(filter(None, map(self.text_config.get, CONTEXT_FIELDS)), None)
 
     @property
     def end_tokens(self) -> set[int]:
@@ -155,7 +160,7 @@ class ModelFiles(ABC):
             raise AnvilError(f"In the config of {self.path}, text_config is not an object.")
         for name, most in SIZE_FIELDS.items():
             value = config.get(name)
-            per_layer = isinstance(value, list) and name != "num_hidden_layers"
+            per_layer = isinstance(value, list) and name not in _ONE_NUMBER
             if not (value is None or per_layer or (type(value) is int and 0 < value <= most)):
                 raise AnvilError(
                     f"In the config of {self.path}, {name} is {value!r}. "

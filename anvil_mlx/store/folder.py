@@ -1,13 +1,16 @@
 """A model stored as a folder of safetensors."""
 
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..errors import AnvilError
-from .files import ModelFiles, read_json_object
+from .files import SIZE_FIELDS, ModelFiles, read_json_object
 
 WEIGHT_FILES = "model*.safetensors"
+_DEFAULTED_FIELDS = *SIZE_FIELDS, "sliding_window", "rms_norm_eps"
+_USUAL_FIELDS = SIZE_FIELDS.keys() - {"head_dim", "intermediate_size", "n_positions", "max_seq_len"}
 
 
 class ModelFolder(ModelFiles):
@@ -18,6 +21,12 @@ class ModelFolder(ModelFiles):
         config = read_json_object(file)
         if not isinstance(config.get("model_type"), str):
             raise AnvilError(f"{file} has no model_type.")
+        for key in "text_config", "quantization", "quantization_config":
+            if not isinstance(config.get(key) or {}, dict):
+                raise AnvilError(f"In {file}, {key} is not an object.")
+        if inner := config.get("text_config"):
+            defaults = _left_out(config | inner, str(inner.get("model_type")))
+            config["text_config"], self.defaulted = inner | defaults, list(defaults)
         return config
 
     @cached_property
@@ -27,12 +36,17 @@ class ModelFolder(ModelFiles):
 
     @property
     def weight_files(self) -> list[Path]:
-        return sorted(self.path.glob(WEIGHT_FILES))
+        any_case = (
+            file for file in self.path.glob("*") if fnmatch(file.name.lower(), WEIGHT_FILES)
+        )
+        return sorted(self.path.glob(WEIGHT_FILES)) or sorted(any_case)
 
     @property
     def weights_type(self) -> str | None:
         if bits := (self.config.get("quantization") or {}).get("bits"):
             return f"{bits}-bit"
+        if method := (self.text_config.get("quantization_config") or {}).get("quant_method"):
+            return method
         return self.text_config.get("dtype") or self.text_config.get("torch_dtype")
 
     def check(self) -> None:
@@ -44,7 +58,9 @@ class ModelFolder(ModelFiles):
         index = self.path / "model.safetensors.index.json"
         # Some conversions keep the index of the original's shards beside their own single file.
         if index.exists() and not (self.path / "model.safetensors").exists():
-            for name in sorted(set(read_json_object(index).get("weight_map", {}).values())):
+            if not isinstance(shards := read_json_object(index).get("weight_map", {}), dict):
+                raise AnvilError(f"{index} is damaged. Pull or copy the model again.")
+            for name in sorted(set(map(str, shards.values()))):
                 if Path(name).match(WEIGHT_FILES) and not (self.path / name).exists():
                     raise AnvilError(
                         f"{self.path / name} is missing. Pull or copy the model again."
@@ -57,3 +73,14 @@ class ModelFolder(ModelFiles):
                 raise AnvilError(
                     f"{file} is truncated or damaged ({error}). Pull or copy the model again."
                 ) from None
+
+
+def _left_out(config: dict[str, Any], model_type: str) -> dict[str, float]:
+    """transformers has saved nested configs without the values that are their class's defaults."""
+    if config.keys() >= _USUAL_FIELDS:
+        return {}
+    from transformers import CONFIG_MAPPING
+
+    known = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else None  # noqa: SIM401
+    values = {name: getattr(known, name, None) for name in _DEFAULTED_FIELDS if name not in config}
+    return {name: value for name, value in values.items() if isinstance(value, int | float)}
