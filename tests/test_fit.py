@@ -1,10 +1,14 @@
 """The memory plan."""
 
+import gc
 import json
+import mmap
 import subprocess
 import sys
+import threading
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 
 import anvil_mlx
@@ -143,22 +147,97 @@ def test_the_command(tiny, own_model):
     assert "hidden_size is 0" in refusal("fit", "smaller")
 
 
-@pytest.mark.parametrize(
-    ("wire", "ram", "wired"),
-    [(True, 64 * GIB, "weights"), (True, 6 * GIB + 9, 9), (False, 64 * GIB, None)],
-)
-def test_on_a_mac_only_the_weights_are_wired(tiny, monkeypatch, wire, ram, wired):
-    limits, memory = [], budget.psutil.virtual_memory()._replace(total=ram)
-    monkeypatch.setattr(budget.psutil, "virtual_memory", lambda: memory)
-    monkeypatch.setattr(budget.sys, "platform", "darwin")
-    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 48 * GIB})
-    monkeypatch.setattr(mx, "set_wired_limit", limits.append)
-    model, tokenizer = anvil_mlx.load(tiny(), preset="off", wire=wire)
+def unwired():
+    gc.collect()
+    for thread in threading.enumerate():
+        if thread.name == "unwire":
+            thread.join()
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    """`mac(ram)` makes this a Mac, and gives the wired limits as they are set."""
+
+    def with_ram(ram=64 * GIB):
+        unwired()  # the models of earlier tests
+        limits, memory = [], budget.psutil.virtual_memory()._replace(total=ram)
+        monkeypatch.setattr(budget.psutil, "virtual_memory", lambda: memory)
+        monkeypatch.setattr(budget, "metal_working_set", lambda: 48 * GIB)
+        monkeypatch.setattr(budget, "_UNWIRE_SECONDS", 0)
+        monkeypatch.setattr(budget, "_wired_bytes", 0)
+        monkeypatch.setattr(mx, "set_wired_limit", limits.append)
+        return limits
+
+    yield with_ram
+    unwired()
+
+
+@pytest.mark.parametrize("ram", [64 * GIB, 6 * GIB + 9])
+def test_the_wired_limit_is_the_pages_of_all_live_models(mac, ram):
+    limits, page, heap = mac(ram), mmap.PAGESIZE, 2**20
+    first, second, head = nn.Linear(page // 4 + 1, 1), nn.Linear(page // 4, 100), nn.Module()
+    head.shared = second.weight
+    budget.wire(first)  # two pages, and a bias that lies in the heap
+    budget.wire(second, head)  # a hundred pages, and one for the bias
+    del first
+    unwired()
+    assert limits[-1] == min(heap + 101 * page, ram - 6 * GIB)
+    assert max(limits) == min(heap + 103 * page, ram - 6 * GIB)
+    del second, head
+    unwired()
+    assert limits[-1] == 0
+
+
+@pytest.mark.parametrize("wire", [True, False])
+def test_on_a_mac_only_the_weights_are_wired(tiny, mac, wire):
+    limits = mac()
+    model, tokenizer = anvil_mlx.load(tiny(), preset="off", kernels="reference", wire=wire)
     anvil_mlx.generate(model, tokenizer, "hi", max_tokens=2)
     assert model.loaded.plan.budget.bytes == 48 * GIB
     weights = model.loaded.runner.weights_bytes
-    assert limits == [weights if wired == "weights" else wired] * wire
+    assert [weights < limit < weights + 2**21 for limit in limits] == ([True] if wire else [])
+
+
+MIB = 2**20
+CGROUPS = {
+    "cgroup2 cgroup2 rw": {
+        "pod/cpu.max": "250000 100000",
+        "pod/app/cpu.max": "max 100000",
+        "pod/memory.max": 90 * MIB,
+        "pod/memory.current": 50 * MIB,
+        "pod/memory.stat": f"anon 1\nactive_file {MIB}\ninactive_file {9 * MIB}\n",
+        "pod/app/memory.max": "max",
+        "pod/app/memory.current": MIB,
+    },
+    "cgroup cgroup rw,cpu,cpuacct,memory": {
+        "cpu.cfs_quota_us": -1,
+        "cpu.cfs_period_us": 100000,
+        "pod/app/cpu.cfs_quota_us": 150000,
+        "pod/app/cpu.cfs_period_us": 50000,
+        "pod/app/memory.limit_in_bytes": 2**63 - 4096,
+        "pod/app/memory.usage_in_bytes": MIB,
+        "memory.limit_in_bytes": 90 * MIB,
+        "memory.usage_in_bytes": 50 * MIB,
+        "memory.stat": f"inactive_file 0\ntotal_inactive_file {10 * MIB}\n",
+    },
+}
+
+
+@pytest.mark.parametrize("system", CGROUPS)
+@pytest.mark.parametrize("root", ["", "/host"])
+def test_a_containers_limits_apply_at_any_level(tmp_path, monkeypatch, system, root):
+    (tmp_path / "fs/pod/app").mkdir(parents=True)
+    for name, content in CGROUPS[system].items():
+        (tmp_path / "fs" / name).write_text(f"{content}\n")
+    controllers = system.partition("rw,")[2]
+    (tmp_path / "cgroup").write_text(f"3:pids:/other\n0:{controllers}:{root}/pod/app\n")
+    (tmp_path / "mountinfo").write_text(f"1 2 0:3 {root or '/'} {tmp_path}/fs rw a:1 - {system}\n")
+    monkeypatch.setattr(budget, "_PROCESS", tmp_path)
+    monkeypatch.setattr(budget, "metal_working_set", lambda: None)
+    monkeypatch.setattr(budget.psutil, "cpu_count", lambda logical: 64)
+    monkeypatch.setattr(budget.os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert budget.usable_cores() == 3
+    assert budget.memory_budget(None).bytes == 50 * MIB
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the figures are the CPU kernels'")
