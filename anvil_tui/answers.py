@@ -72,8 +72,8 @@ def why_short(done: Done, info: EngineInfo) -> str:
 
 def attachment_line(attachment: Attachment) -> str:
     cost = "counting…" if attachment.tokens is None else f"{attachment.tokens:,} tokens"
-    skipped = f" · left out {attachment.skipped} that are not UTF-8 text" * bool(attachment.skipped)
-    return f"+ {attachment.name} · {cost}{skipped}"
+    skipped = f" · left out {attachment.skipped} that cannot be read as UTF-8"
+    return f"+ {attachment.name} · {cost}{skipped if attachment.skipped else ''}"
 
 
 def progress_bar() -> "Progress":

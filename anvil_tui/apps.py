@@ -4,10 +4,16 @@ import logging
 import os
 import shutil
 import subprocess
-from collections.abc import Callable, Iterable
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from rich.segment import Segment
 from textual.app import App, SystemCommand
+from textual.color import Color
+from textual.driver import Driver
+from textual.filter import LineFilter
 from textual.screen import Screen
 
 from anvil_mlx.engine import Engine
@@ -15,12 +21,34 @@ from anvil_mlx.engine import Engine
 from .chat_commands import ARGUMENTS, help_of
 from .screens.chat import ChatScreen
 from .session import Session
+from .signals import on_termination
 from .starting import open_quietly
+from .widgets.blocks import visible_segments
+
+_LEAVING_SECONDS = 3
+
+
+class _VisibleControls(LineFilter):
+    """The last step before the terminal, for every widget."""
+
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return visible_segments(segments)
 
 
 class AnvilApp(App[str]):
     CSS_PATH = "anvil.tcss"
     TITLE = "Anvil"
+    _visible_controls = _VisibleControls()
+
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        return [*super().get_line_filters(), self._visible_controls]
+
+    def get_driver_class(self) -> type[Driver]:
+        if sys.platform == "win32":
+            return super().get_driver_class()
+        from .linux_driver import TolerantDriver
+
+        return TolerantDriver
 
     def copy_to_clipboard(self, text: str) -> None:
         super().copy_to_clipboard(text)
@@ -71,8 +99,26 @@ def pick_model() -> str | None:
 def run_chat(session: Session) -> None:
     app = ChatApp(session, lambda: open_quietly(session.entry, session.flags))
     logging.getLogger("anvil_mlx").handlers = [app.chat.backend]
-    app.run()
-    if not app.chat.backend.finish():
-        os._exit(0)  # a load cannot be interrupted, and nothing waits to be saved
+
+    def end(status: int) -> None:
+        """With its terminal gone, Textual may never return. So the answer is saved first."""
+        try:
+            app.chat.backend.stop()
+            session.save_answer()
+        finally:
+            deadline = threading.Timer(_LEAVING_SECONDS, os._exit, [status])
+            deadline.daemon = True
+            deadline.start()
+            app.call_later(app.exit, return_code=status)
+
+    with on_termination(end):
+        try:
+            app.run()
+        finally:
+            loaded = app.chat.backend.finish()
+    if not loaded:
+        os._exit(
+            app.return_code or 0
+        )  # a load cannot be interrupted, and nothing waits to be saved
     if app.return_code:
         raise SystemExit(app.return_code)

@@ -140,4 +140,4 @@ class Backend(logging.Handler):
                     self._activity.record(event, first_token)
                 self._news.put(event)
         finally:
-            self._session.record(answer)
+            self._session.end_answer()

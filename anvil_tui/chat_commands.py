@@ -1,10 +1,12 @@
 """The slash commands, for both chats. A command's docstring is its help."""
 
+import re
 from pathlib import Path
 from typing import Protocol
 
 from anvil_mlx.chat.attachments import attach
 from anvil_mlx.errors import AnvilError
+from anvil_mlx.home import user_path
 from anvil_mlx.store import chats
 
 from .session import Session
@@ -61,7 +63,10 @@ class Commands:
             raise AnvilError(f"There is no command /{typed}. /help lists them.")
         if argument and not ARGUMENTS[name]:
             raise AnvilError(f"/{name} takes nothing after it.")
-        getattr(self, name)(*[argument.strip().strip("'\"")] * bool(ARGUMENTS[name]))
+        if "\0" in argument:
+            raise AnvilError(f"/{name} takes no NUL character.")
+        unquoted = re.sub(r"""^(['"])(.*)\1$""", r"\2", argument.strip())
+        getattr(self, name)(*([unquoted] if ARGUMENTS[name] else []))
 
     def file(self, path: str) -> None:
         """Attach a file or a folder to the next message"""
@@ -100,7 +105,7 @@ class Commands:
         choices = {"": replies[-1]} | {str(n): code for n, code in enumerate(codes, 1)}
         if block not in choices:
             raise AnvilError(f"The last reply has {len(codes)} code blocks.")
-        self._view.copy_text(choices[block])
+        self._view.copy_text(choices[block].encode(errors="backslashreplace").decode())
         self._view.note("Copied.")
 
     def trim(self) -> None:
@@ -128,8 +133,8 @@ class Commands:
 
     def export(self, path: str) -> None:
         """Write this chat as Markdown"""
-        target = Path(path or f"chat-{self._session.chat.id}.md").expanduser()
-        with target.open("x", encoding="utf-8") as file:
+        target = user_path(path or f"chat-{self._session.chat.id}.md")
+        with target.open("x", encoding="utf-8", errors="backslashreplace") as file:
             file.write(self._session.chat.markdown())
         self._view.note(f"Wrote {target}.")
 

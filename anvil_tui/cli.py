@@ -12,6 +12,7 @@ import typer
 from anvil_mlx.errors import AnvilError, EngineError
 
 from .commands import bench, cache, chats, connect, dash, doctor, evaluate, fit, models, run, serve
+from .log_stream import guard_stderr
 from .terminal import NoticeHandler, explain, say
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -62,12 +63,21 @@ def anvil(
     """
 
 
+def _prepare_streams(serving: bool) -> None:
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:  # closed, so the next file to be opened would take its place
+            setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
+    sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    guard_stderr(not serving)  # a server does not wait for its log at all
+
+
 def main() -> None:
     gc.set_threshold(50_000)  # or a start keeps searching the imported modules for cycles
     arguments = sys.argv[1:]
     if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
         arguments.insert(0, "run")
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # whatever the locale
+    _prepare_streams(serving=arguments[:1] == ["serve"])
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it says that torch is missing
     logger = logging.getLogger("anvil_mlx")
     logger.addHandler(NoticeHandler())

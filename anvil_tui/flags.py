@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from anvil_mlx import options
+from anvil_mlx.errors import OptionError
 from anvil_mlx.options import ModelOptions, Option, flag_name, options_of, parse_options
 from anvil_mlx.store import registry
 
@@ -28,12 +29,32 @@ def model_argument(help: str = "A name or its start, a path, or [hf:]OWNER/REPO.
     return typer.Argument(metavar="MODEL", help=help, autocompletion=_complete_model)
 
 
+def _host(host: str) -> str:
+    try:
+        host.encode("idna")  # as a socket does
+    except UnicodeError:
+        raise OptionError(f"--host cannot be {host!r}: give an address or a host's name.") from None
+    return host
+
+
+def _api_key(key: str | None) -> str | None:
+    try:
+        return key and options.text(key)
+    except ValueError as error:
+        raise OptionError(f"For --api-key or ANVIL_API_KEY, {error}.") from None
+
+
 ModelName = Annotated[str, model_argument()]
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
-Host = Annotated[str, typer.Option(help="The server's address. Beyond loopback it needs a key.")]
+Host = Annotated[
+    str, typer.Option(callback=_host, help="The server's address. Beyond loopback it needs a key.")
+]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The server's port.")]
 ApiKey = Annotated[
-    str | None, typer.Option(envvar="ANVIL_API_KEY", metavar="KEY", help="The server's key.")
+    str | None,
+    typer.Option(
+        envvar="ANVIL_API_KEY", callback=_api_key, metavar="KEY", help="The server's key."
+    ),
 ]
 LOOPBACK, DEFAULT_PORT = "127.0.0.1", 8080
 

@@ -6,12 +6,13 @@ import sys
 
 from anvil_mlx.chat.attachments import without_files
 from anvil_mlx.engine import Engine
-from anvil_mlx.errors import AnvilError, ContextOverflowError, EngineError
+from anvil_mlx.errors import ContextOverflowError
 from anvil_mlx.store.chats import Chat
 
 from .answers import attachment_line, stream
 from .chat_commands import Commands
 from .session import Session
+from .signals import on_termination
 from .terminal import explain, say
 
 
@@ -23,6 +24,13 @@ class LineChat:
         session.use(engine)
 
     def run(self) -> None:
+        with on_termination(sys.exit):
+            try:
+                self._converse()
+            finally:
+                self._session.end_answer()
+
+    def _converse(self) -> None:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` editing and history)
         say("Type a message. /help lists the commands.")
@@ -36,11 +44,11 @@ class LineChat:
                 self._session.replacing = False
                 say("\nCtrl-D or /exit leaves.")
             except EOFError:
-                print()
+                say("")
                 return
             except ContextOverflowError as error:
                 say(f"{error}\nThe chat is unchanged. /trim, /undo or /clear makes room.", "red")
-            except (AnvilError, EngineError, OSError) as error:
+            except Exception as error:  # an engine can fail in any way, and the chat goes on
                 say(explain(error), "red")
 
     def ask(self, text: str) -> None:
@@ -48,8 +56,10 @@ class LineChat:
             answer = self._session.ask(text)
         finally:
             self._session.replacing = False
-        stream(answer, self._info)
-        self._session.record(answer)
+        try:
+            stream(answer, self._info)
+        finally:
+            self._session.end_answer()
 
     def note(self, text: str) -> None:
         say(text)
@@ -78,10 +88,17 @@ class LineChat:
         raise EOFError
 
     def _read(self) -> str:
-        text = input("> ")
+        text = _line("> ")
         if not text.startswith('"""'):
             return text
         text = text[3:]
         while not text.endswith('"""'):
-            text += "\n" + input("… ")
+            text += "\n" + _line("… ")
         return text[:-3].strip("\n")
+
+
+def _line(prompt: str) -> str:
+    try:
+        return input(prompt)
+    except OSError:  # the terminal is gone
+        raise EOFError from None

@@ -1,5 +1,8 @@
 """One chat as it goes on: what is attached, what is sent and what is saved. It draws nothing."""
 
+import threading
+
+from anvil_mlx import options
 from anvil_mlx.chat.answer import Answer
 from anvil_mlx.chat.attachments import Attachment, without_files
 from anvil_mlx.chat.conversation import Conversation
@@ -22,6 +25,8 @@ class Session:
         self.entry, self.flags, self.attachments = entry, flags, attachments
         self.name = display_name(entry)
         self.replacing = False  # the next message takes the last one's place
+        self._answering: tuple[Answer, int] | None = None  # and its place among the messages
+        self._saving = threading.RLock()
         self.switch_to(chat)
 
     def use(self, engine: Engine) -> None:
@@ -46,7 +51,10 @@ class Session:
 
     def ask(self, text: str) -> Answer:
         """Start answering, and save the question. A refusal changes nothing."""
-        chat = self.chat
+        try:
+            chat, text = self.chat, options.text(text)
+        except ValueError:
+            raise AnvilError("The message is not UTF-8. Set the terminal to UTF-8.") from None
         question = "\n\n".join(filter(None, [*(a.text for a in self.attachments), text]))
         kept = chat.messages[: self.last_question] if self.replacing else chat.messages
         answer = self._conversation.ask(question, kept[chat.unsent :], chat.system, chat.own_id())
@@ -60,12 +68,30 @@ class Session:
         except OSError:
             answer.cancel()
             raise
+        self._answering = answer, len(chat.messages)
         return answer
 
-    def record(self, answer: Answer) -> None:
-        reasoning = {"reasoning_content": answer.reasoning} if answer.reasoning else {}
-        self.chat.messages.append({"role": "assistant", "content": answer.text} | reasoning)
-        self.chat.save()
+    def save_answer(self) -> None:
+        """As much as there is of the answer under way, if one is. Safe from any thread."""
+        with self._saving:
+            if self._answering:
+                answer, place = self._answering
+                reasoning = {"reasoning_content": answer.reasoning} if answer.reasoning else {}
+                message = {"role": "assistant", "content": answer.text} | reasoning
+                self.chat.messages[place:] = [message]
+                self.chat.save()
+
+    def end_answer(self) -> None:
+        """However it ended. If a signal cuts this short, it can be called again."""
+        with self._saving:
+            if self._answering:
+                self._answering[0].cancel()
+            try:
+                self.save_answer()
+            except OSError:
+                self._answering = None  # the messages hold it, for the next save
+                raise
+            self._answering = None
 
     def undo(self) -> None:
         del self.chat.messages[self.last_question :]

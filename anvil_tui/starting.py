@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from anvil_mlx.engine import Engine, EngineInfo
+from anvil_mlx.home import readable
 from anvil_mlx.options import ModelOptions, build
 from anvil_mlx.store.registry import Entry
 
@@ -12,7 +13,7 @@ from .terminal import console, say, visible
 
 
 def display_name(entry: Entry) -> str:
-    return entry.name or entry.repo or Path(entry.path).name
+    return entry.name or entry.repo or readable(Path(entry.path).name)
 
 
 def loading(entry: Entry) -> AbstractContextManager[object]:

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 # Control characters become their Unicode pictures, so an escape sequence reads as ␛[31m.
 _VISIBLE = {code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\n\t"}
 _VISIBLE |= {code: f"\\x{code:02x}" for code in range(0x7F, 0xA0)}
+# Surrogates cannot be written at all. Some stand for a name's bytes that are not UTF-8.
+_VISIBLE |= {code: f"\\u{code:04x}" for code in range(0xD800, 0xE000)}
+_VISIBLE |= {0xDC00 + byte: f"\\x{byte:02x}" for byte in range(0x80, 0x100)}
+_ONE_LINE = _VISIBLE | {ord("\n"): "␊", ord("\t"): "␉"}
 
 
 def visible(text: str) -> str:
@@ -45,13 +49,17 @@ def write_answer(text: str) -> None:
     sys.stdout.flush()
 
 
+def print_text(text: str) -> None:
+    print(visible(text))
+
+
 def print_json(report: Any) -> None:
     print(json.dumps(report, indent=2))
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Aligned columns that are never cut, so a name can be copied from them."""
-    lines = [[visible(cell) for cell in row] for row in ([headers] if headers else []) + list(rows)]
+    lines = [[cell.translate(_ONE_LINE) for cell in row] for row in [headers, *rows] if row]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
@@ -65,4 +73,10 @@ def bar(share: float, width: int = 20) -> str:
 
 class NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "dim")
+        try:
+            message = record.getMessage().rstrip()
+            if record.exc_info and (error := record.exc_info[1]):
+                message += f": {type(error).__name__}: {error}"
+            say(message, "yellow" if record.levelno >= logging.WARNING else "dim")
+        except Exception:  # as logging asks of a handler: it never fails its caller
+            self.handleError(record)

@@ -4,13 +4,17 @@ import json
 
 import pytest
 
+from anvil_mlx import AnvilError
 from anvil_mlx.activity import Activity, live_state
 from anvil_mlx.bench import chip, results
 from anvil_mlx.bench.attention import time_attention
 from anvil_mlx.bench.results import Run, Timing
+from anvil_mlx.bench.suite import Suite
 from anvil_mlx.engine import Slot
 from anvil_mlx.fallback import devices
-from anvil_mlx.options import ModelOptions
+from anvil_mlx.options import ModelOptions, parse_options
+from anvil_mlx.store import catalog, registry
+from anvil_tui import cli
 from anvil_tui.apps import DashboardApp
 from anvil_tui.live import fetch_state
 from anvil_tui.widgets.benchmarks import Benchmarks
@@ -46,6 +50,30 @@ def test_a_model_is_timed_beside_its_peers_and_saved(tiny):
     assert run["timings"][0]["setting"] == "turbo3/turbo2" and "mlx" in run["packages"]
     assert all(len(t["decode_tps"]) == 2 and t["peak_bytes"] for t in run["timings"])
     assert results.scan()[0] == [Run(**run)]
+
+
+def test_saved_flags_of_every_kind_reach_only_those_that_take_them(tiny, monkeypatch):
+    def model(suite, name, path, presets, peers):
+        assert parse_options(suite.flags, ModelOptions) == {"ctx": 512, "qjl": True}
+        assert presets == ["recommended", "max"]
+        return a_run()
+
+    monkeypatch.setattr(Suite, "model", model)
+    saved = {"temp": 0.0, "stop": ["x"], "system": "s", "think": False, "ctx": 512, "qjl": True}
+    registry.save_flags(catalog.add(tiny()).name, saved)
+    cli.app(["bench", "tiny"], standalone_mode=False)
+    assert results.scan()[0] == [a_run()]
+
+
+def test_an_import_with_odd_figures(tmp_path):
+    content, file = a_run().model_dump(), tmp_path / "run.json"
+    content["timings"][0]["prefill_tps"] = []
+    file.write_text(json.dumps(content))
+    assert "best decode" in results.read(file).markdown()
+    for change in {"decode_tps": [float("inf")]}, {"peak_bytes": 10**400}, {"read_bytes": -1}:
+        file.write_text(json.dumps(content | {"timings": [content["timings"][0] | change]}))
+        with pytest.raises(AnvilError, match=next(iter(change))):
+            results.read(file)
 
 
 def test_the_fallback_is_timed_too(smollm_gguf):

@@ -11,6 +11,7 @@ import numpy as np
 from .. import api
 from ..engine import Done, Engine, Request
 from ..errors import AnvilError
+from ..store.staging import staged
 
 
 class Streaming:
@@ -77,7 +78,8 @@ class MlxLm(Streaming):
         import mlx.nn as nn
         import mlx_lm
 
-        self._model = mlx_lm.load(str(folder), lazy=True)[0]
+        with staged(folder) as plain:
+            self._model = mlx_lm.load(str(plain), lazy=True)[0]
         if weights:
             nn.quantize(self._model, bits=int(weights[1:]))
 

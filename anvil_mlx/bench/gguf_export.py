@@ -53,7 +53,9 @@ def write_model(
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for file in folder.weight_files:
-        tensors = mx.load(str(file))
+        with file.open("rb") as stream:  # MLX takes no path that is not UTF-8
+            tensors = mx.load(stream, format="safetensors")
+            mx.eval(tensors)
         for name in list(tensors):
             tensor = np.array(tensors.pop(name).astype(mx.float32))
             if count := heads.get(name.split(".")[-2]):  # llama.cpp's RoPE pairs neighbours

@@ -5,9 +5,9 @@ import time
 from dataclasses import field
 from pathlib import Path
 from statistics import median
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from pydantic.dataclasses import dataclass
 
 from ..errors import AnvilError, first_problem
@@ -15,16 +15,20 @@ from ..home import home, write_atomically
 from ..store.files import read_each, read_json_object
 from ..units import format_bytes
 
+# Bounded, so that an imported figure can be divided by, summed and plotted.
+_Rate = Annotated[float, Field(gt=1e-9, lt=2**63)]
+_Count = Annotated[int, Field(ge=0, lt=2**63)]
+
 
 @dataclass
 class Timing:
     runner: str
     setting: str
-    depth: PositiveInt
-    prefill_tps: list[PositiveFloat] = field(default_factory=list)  # one for each repeat
-    decode_tps: list[PositiveFloat] = field(default_factory=list)  # or calls of attention alone
-    peak_bytes: int | None = None
-    read_bytes: int | None = None  # for each token: an estimate, from the weights and the cache
+    depth: Annotated[_Count, Field(gt=0)]
+    prefill_tps: list[_Rate] = field(default_factory=list)  # one for each repeat
+    decode_tps: list[_Rate] = field(default_factory=list)  # or calls of attention alone
+    peak_bytes: _Count | None = None
+    read_bytes: _Count | None = None  # for each token: an estimate, from the weights and the cache
 
     @property
     def prefill(self) -> float | None:
@@ -41,7 +45,7 @@ class Run(BaseModel):
     setup: str
     date: str
     chip: str
-    bandwidth: PositiveFloat | None  # bytes a second
+    bandwidth: _Rate | None  # bytes a second
     packages: dict[str, str]
     timings: list[Timing]
 
@@ -85,7 +89,7 @@ class Run(BaseModel):
         for peer in sorted({t.runner for t in self.timings} - {"anvil"}):
             for work in "prefill", "decode":
                 ratios = []
-                for own in (t for t in ours if t.runner == "anvil"):
+                for own in (t for t in ours if t.runner == "anvil" and getattr(t, work)):
                     theirs = [t for t in self.timings if (t.runner, t.depth) == (peer, own.depth)]
                     if best := max((getattr(t, work) or 0 for t in theirs), default=0):
                         ratios.append(f"{getattr(own, work) / best:.2f}× at {own.depth:,}")

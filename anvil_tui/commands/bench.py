@@ -7,10 +7,12 @@ import typer
 
 from anvil_mlx.cache_types import PRESETS
 from anvil_mlx.errors import AnvilError, OptionError
-from anvil_mlx.options import ModelOptions, Parser, choice, overlay, token_count
+from anvil_mlx.home import user_path
+from anvil_mlx.options import ModelOptions, Parser, choice, overlay, token_count, values_of
 from anvil_mlx.store import catalog
 
 from ..flags import AsJson, Flags, model_argument, takes_flags
+from ..log_stream import guard_stderr
 from ..starting import display_name
 from ..terminal import say, write_answer
 
@@ -54,12 +56,12 @@ def bench(
         "--depths", depths or ("64,512,4096" if model else "4k,32k,256k"), token_count
     )
     if imported:
-        run = results.read(imported)
+        run = results.read(user_path(imported))
     elif not model:
         run = Suite(flags, lengths, repeats, say, patience).attention_alone()
     else:
         entry = catalog.resolve(model)
-        chosen = overlay(entry.flags, flags)
+        chosen = overlay(values_of(ModelOptions, entry.flags), flags)
         others = [p for p in _listed("--peers", peers, choice(*PEERS, "none")) if p != "none"]
         caches = _listed("--presets", presets, choice(*PRESETS)) if presets else []
         if caches:
@@ -68,11 +70,18 @@ def bench(
             from anvil_mlx.fitting import fit
 
             offered = fit(entry.path, **chosen).presets
-            caches = [p for p in ("recommended", "max", "off") if p in offered]
-        suite = Suite(chosen, lengths, repeats, say, patience)
+            usual = ("recommended", "max") if chosen.get("qjl") else ("recommended", "max", "off")
+            caches = [preset for preset in usual if preset in offered]
+        suite = Suite(chosen, lengths, repeats, _progress, patience)
         run = suite.model(display_name(entry), Path(entry.path), caches, others)
     say(f"Saved as {run.save()}")
     write_answer(run.model_dump_json(indent=2) + "\n" if as_json else run.markdown())
+
+
+def _progress(line: str) -> None:
+    """Runs in each contender's process too."""
+    guard_stderr(True)
+    say(line)
 
 
 def _listed(flag: str, text: str, parse: Parser) -> list:

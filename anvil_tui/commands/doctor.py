@@ -8,7 +8,7 @@ from anvil_mlx.options import ModelOptions, build, overlay
 from anvil_mlx.store import catalog, open_files
 
 from ..flags import AsJson, Flags, model_argument, takes_flags
-from ..terminal import console, print_json, print_table
+from ..terminal import console, print_json, print_table, print_text
 
 
 @takes_flags(ModelOptions)
@@ -32,8 +32,8 @@ def doctor(
         report["packages"] = ", ".join(map(" ".join, report["packages"].items()))
         print_table((), [(k.replace("_", " "), str(v)) for k, v in report.items() if k != "checks"])
         for check in checks:
-            print(
+            print_text(
                 f"\n{'ok' if check['passed'] else 'FAILED'}: {check['kernels']} {check['variant']}"
             )
-            print(f"    {check['detail']}")
+            print_text(f"    {check['detail']}")
     raise typer.Exit(0 if all(check["passed"] for check in checks) else 1)

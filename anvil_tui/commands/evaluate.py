@@ -51,7 +51,10 @@ def evaluate(
 
     files = open_files(entry.path)
     length = flags.get("ctx") or min(_DEFAULT_TOKENS, files.max_ctx or _DEFAULT_TOKENS)
-    exact = overlay(entry.flags, flags) | {
+    saved = {
+        name: value for name, value in entry.flags.items() if name not in ("hostfile", "split")
+    }
+    exact = overlay(saved, flags) | {
         "preset": "off",
         "type_k": None,
         "type_v": None,

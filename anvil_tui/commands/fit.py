@@ -11,7 +11,7 @@ from anvil_mlx.store import registry
 from anvil_mlx.units import format_bytes
 
 from ..flags import AsJson, Flags, model_argument, takes_flags
-from ..terminal import bar, print_json, print_table, say, visible
+from ..terminal import bar, explain, print_json, print_table, print_text, say
 
 if TYPE_CHECKING:
     from anvil_mlx.fitting import Fit, FitReport
@@ -51,7 +51,7 @@ def _share(plan: "Fit") -> str:
 
 
 def _show(model: str, report: "FitReport") -> None:
-    print(f"{visible(model)} at {report.ctx:,} tokens, with {report.type_k}/{report.type_v}\n")
+    print_text(f"{model} at {report.ctx:,} tokens, with {report.type_k}/{report.type_v}\n")
     layers = ", ".join(f"{count} {kind}" for kind, count in report.layers.items())
     rows = [
         ("weights", report.weights_bytes, ""),
@@ -83,7 +83,7 @@ def _show(model: str, report: "FitReport") -> None:
     )
     print(f"\n{report.verdict}: {_VERDICTS[report.verdict]}. Largest context: {report.max_ctx:,}.")
     for note in report.notes:
-        print(note)
+        print_text(note)
 
 
 def _rank(flags: Flags, as_json: bool) -> None:
@@ -96,8 +96,8 @@ def _rank(flags: Flags, as_json: bool) -> None:
     for name in registry.names():
         try:
             reports[name] = fit(name, **flags)
-        except AnvilError as error:
-            say(f"Error: {name}: {error}", "red")
+        except (AnvilError, OSError) as error:
+            say(f"Error: {name}: {explain(error)}", "red")
     order = list(_VERDICTS)
     ranked = sorted(reports.items(), key=lambda r: (order.index(r[1].verdict), -r[1].weights_bytes))
     if as_json:

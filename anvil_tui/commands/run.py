@@ -54,7 +54,7 @@ def run(
     """Chat with a model, or answer -p or piped input on stdout."""
     attachments = [attach(file) for file in files or []]
     for skipping in (attachment for attachment in attachments if attachment.skipped):
-        say(f"{skipping.name}: left out {skipping.skipped} that are not UTF-8 text.", "yellow")
+        say(f"{skipping.name}: left out {skipping.skipped} that cannot be read as UTF-8.", "yellow")
     parts = [attachment.text for attachment in attachments]
     if not sys.stdin.isatty() and (piped := read_text(sys.stdin.buffer, "The piped input")).strip():
         parts.append(piped if raw else piped.removesuffix("\n"))

@@ -5,7 +5,6 @@ import math
 import sys
 from collections import defaultdict
 from itertools import cycle
-from pathlib import Path
 
 from rich.columns import Columns
 from rich.text import Text
@@ -17,6 +16,7 @@ from textual_plotext import PlotextPlot
 
 from anvil_mlx.bench import results
 from anvil_mlx.errors import AnvilError
+from anvil_mlx.home import user_path
 
 from ..terminal import explain, visible
 
@@ -52,7 +52,7 @@ class Benchmarks(Vertical):
         typed = event.value.strip()
         if typed.lower().endswith(".json"):
             try:
-                results.read(Path(typed).expanduser()).save()
+                results.read(user_path(typed)).save()
             except (AnvilError, OSError) as error:
                 self._complain(explain(error))
                 return

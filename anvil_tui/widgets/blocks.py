@@ -9,6 +9,7 @@ from markdown_it.token import Token
 from rich.console import Console, RenderableType
 from rich.markdown import Heading, Markdown
 from rich.padding import Padding
+from rich.segment import Segment
 from rich.text import Text
 from textual.strip import Strip
 
@@ -19,6 +20,10 @@ from ..terminal import visible
 _PARSER = MarkdownIt("js-default").disable(["image", "reference"])  # HTML stays text
 _CODE_LINES = 40  # of a growing code block, that are highlighted again and again
 _QUESTION_LINES, _QUESTION_CHARACTERS = 20, 3000
+
+
+def visible_segments(line: list[Segment]) -> list[Segment]:
+    return [s if s.text.isprintable() else s._replace(text=visible(s.text)) for s in line]
 
 
 class _Heading(Heading):
@@ -37,7 +42,8 @@ class Look(NamedTuple):
 
     def lines(self, renderable: RenderableType) -> list[Strip]:
         options = self.console.options.update(width=self.width, height=None)
-        return [Strip(line) for line in self.console.render_lines(renderable, options, pad=False)]
+        lines = self.console.render_lines(renderable, options, pad=False)
+        return [Strip(visible_segments(line)) for line in lines]
 
 
 class Block:
@@ -150,5 +156,5 @@ def _with_line_ends(inline: Token) -> Iterator[Token]:
     for child in inline.children or ():
         if child.type in ("softbreak", "hardbreak"):
             yield Token("text", "", 0, content="\n" + next(indents, "").expandtabs(4))
-        else:
-            yield child
+        else:  # the parser has decoded entities, and the %-escapes of a link
+            yield child.copy(content=visible(child.content))
