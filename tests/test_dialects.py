@@ -292,7 +292,8 @@ def test_tool_choice(serve):
     assert [
         len(calls(own, **f)) for f in ({}, {"parallel_tool_calls": False}, {"tool_choice": "none"})
     ] == [2, 1, 0]
-    assert calls(own, tool_choice=named)[0]["name"] == "count"
+    (call,) = calls(own, tool_choice=named)
+    assert (call["name"], json.loads(call["arguments"])) == ("count", {"x": {"n": 7}})
 
 
 def test_an_assistants_first_words_are_continued(serve):

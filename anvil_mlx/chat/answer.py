@@ -1,16 +1,18 @@
 """One turn of a chat, from messages to understood events, on any engine."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 
 from ..engine import Done, Engine, Logprob, Prefill, Request, Text
 from ..options import Sampling, build
+from .cancellation import check_cancelled
 from .events import ChatEvent, Content, Finished, Piece, Reasoning, ToolCall
-from .forced_calls import force_call
+from .forced_calls import call_schema, parse_forced_call
 from .messages import Message
 from .parser import ReplyParser
 from .stops import Scanner
-from .template import ChatTemplate, refuse_if_far_too_long
+from .template import ChatTemplate
+from .tokenizing import refuse_if_far_too_long
 from .wishes import Wishes
 
 
@@ -30,6 +32,7 @@ class Answer:
         boundaries: Sequence[int] = (),
         closing: str = "",
         schema_waits: bool = False,
+        encode_reasoning: Callable[[str], list[int]] | None = None,
     ) -> None:
         """`closing` ends a reasoning block. With `schema_waits`, reasoning or a call may lead."""
         sampling = build(Sampling, {**engine.info.sampling_defaults, **wishes.sampling})
@@ -44,12 +47,14 @@ class Answer:
             wishes.chat,
         )
         self._engine, self._wishes, self._closing = engine, wishes, closing
+        self._encode_reasoning = encode_reasoning or engine.tokenize
         self._parser = parser or ReplyParser(None, False)
         self._schema_waits = schema_waits and wishes.schema is not None
-        if self._schema_waits:
+        if wishes.schema is not None:
             from ..grammar import compile_schema
 
-            compile_schema(wishes.schema or {})
+            compile_schema(wishes.schema)
+        check_cancelled()
         self._generation = engine.generate(
             replace(self._request, schema=None) if self._schema_waits else self._request
         )
@@ -76,16 +81,18 @@ class Answer:
             in_reasoning and variables.get("enable_thinking") is False
         ):  # the template cannot turn it off
             tokens, in_reasoning = tokens + engine.tokenize(closing), False
-        tokens = tokens + engine.tokenize(wishes.opening, control=False)
+        tokens = tokens + template.encode_opening(wishes.opening)
 
         may_call = bool(wishes.tools) and wishes.tool_choice != "none"
+        if forced:
+            calls = calls._replace(parse=parse_forced_call)
         parser = ReplyParser(
             marks, in_reasoning, calls if may_call else None, wishes.tools, not wishes.opening
         )
-        early: list[Piece] = []
         if forced:
-            opening, wishes = force_call(calls, wishes)
-            tokens, early = tokens + engine.tokenize(opening), parser.feed(opening)
+            wishes = replace(wishes, schema=call_schema(wishes))
+            tokens = tokens + engine.tokenize(calls.opening)
+            parser.feed(calls.opening)
         elif wishes.tools and not may_call and len(start := engine.tokenize(calls.start)) == 1:
             wishes = replace(wishes, logit_bias={**wishes.logit_bias, start[0]: -100.0})
         waits = not forced and (
@@ -93,14 +100,21 @@ class Answer:
             or may_call
             or bool(marks and variables.get("enable_thinking") is not False)
         )
-        answer = cls(engine, tokens, wishes, parser, prompt.boundaries, closing, waits)
-        answer._pieces = early
-        return answer
+        return cls(
+            engine,
+            tokens,
+            wishes,
+            parser,
+            prompt.boundaries,
+            closing,
+            waits,
+            template.encode_reasoning,
+        )
 
     @classmethod
     def to_text(cls, engine: Engine, text: str, wishes: Wishes) -> "Answer":
         """Continues plain text, with no template."""
-        refuse_if_far_too_long(engine, text)
+        refuse_if_far_too_long(engine, [text])
         tokens, start = engine.tokenize(text), list(engine.info.start_tokens)
         return cls(engine, tokens if tokens[: len(start)] == start else start + tokens, wishes)
 
@@ -121,8 +135,6 @@ class Answer:
         self._generation.cancel()
 
     def __iter__(self) -> Iterator[ChatEvent]:
-        early, self._pieces = self._pieces, []
-        yield from self._deliver(early)
         first = done = yield from self._read()
         while self._cut in ("reasoning", "schema") and not self._cancelled:
             if not (yield from self._continue()):
@@ -196,7 +208,7 @@ class Answer:
             self._schema_waits = False
         if cut == "schema":
             self._parser = ReplyParser(None, False)
-        tokens = [*self._request.tokens, *self._engine.tokenize(reasoning)]
+        tokens = [*self._request.tokens, *self._encode_reasoning(reasoning)]
         left = (self._wishes.max_tokens or self._engine.info.ctx) - len(self._written)
         if left < 1 or len(tokens) >= self._engine.info.ctx:
             return False

@@ -1,44 +1,35 @@
-"""Makes a model call a tool, where a request requires one."""
+"""Makes a model call a tool, where a request requires one.
+
+Engines enforce only JSON, so after its own opening marker every model writes such a call as JSON.
+"""
 
 import json
-import re
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import AnvilError
-from .tool_formats import Tool, ToolFormat
+from .events import Arguments, ToolCall
+from .reader import Parsing, Reader
+from .tool_formats import Emit, Tool, stream_json_object, stream_json_string
+from .tool_schemas import well_formed
 from .wishes import Wishes
 
+# With one of these, an object may have keys that its `properties` do not list.
+_MORE_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "const", "enum", "minProperties"}
 
-def force_call(calls: ToolFormat, wishes: Wishes) -> tuple[str, Wishes]:
-    """(the start of a call, to put in the model's mouth; the wishes for the rest of it)."""
+
+def call_schema(wishes: Wishes) -> dict[str, Any]:
+    """The schema of {"name": ..., "arguments": {...}}, for the tools that may be called."""
     tools = [tool for tool in wishes.tools if wishes.tool_name in (None, tool.name)]
     if not tools:
         raise AnvilError(
             f"tool_choice asks for {wishes.tool_name or 'a tool'}, which is not among the tools."
         )
-    if calls.after_name is None:
-        return calls.opening, replace(wishes, schema=_call_schema(tools))
-    if wishes.tool_name and not calls.after_name:
-        raise AnvilError("This model's tool format cannot be held to one named tool.")
-    name = tools[0].name + calls.after_name if len(tools) == 1 and calls.after_name else ""
-    return calls.opening + name, replace(wishes, schema=None)
-
-
-def _call_schema(tools: list[Tool]) -> dict[str, Any]:
-    """References start from the root, so each tool's definitions move there, under its number."""
-    calls = []
-    definitions: dict[str, Any] = {}
+    calls, definitions = [], {}
     for number, tool in enumerate(tools):
-        text = re.sub(
-            r'("\$ref": "#/)(\$defs|definitions)/',
-            rf"\1$defs/t{number}-",
-            json.dumps(tool.parameters),
-        )
-        arguments = {"type": "object", "additionalProperties": False} | json.loads(text)
-        own = arguments.pop("$defs", {}) | arguments.pop("definitions", {})
-        definitions |= {f"t{number}-{name}": schema for name, schema in own.items()}
-        properties = {"name": {"const": tool.name}, "arguments": arguments}
+        place = f"#/$defs/tool{number}"
+        definitions[f"tool{number}"] = _arguments_schema(tool, place)
+        properties = {"name": {"const": tool.name}, "arguments": {"$ref": place}}
         calls.append(
             {
                 "type": "object",
@@ -48,3 +39,25 @@ def _call_schema(tools: list[Tool]) -> dict[str, Any]:
             }
         )
     return {"anyOf": calls, "$defs": definitions}
+
+
+def parse_forced_call(reader: Reader, emit: Emit, tools: Sequence[Tool]) -> Parsing[None]:
+    """What obeys `call_schema`. No text in it is a marker."""
+    yield from reader.gather(":")
+    yield from reader.gather('"')
+    name: list[str] = []
+    yield from stream_json_string(reader, name.append)
+    if (yield from reader.gather("{"))[1]:
+        emit(ToolCall(json.loads('"' + "".join(name))))
+        yield from stream_json_object(reader, lambda text: emit(Arguments(text)))
+    yield from reader.gather()
+
+
+def _arguments_schema(tool: Tool, place: str) -> dict[str, Any]:
+    schema = well_formed(tool.parameters, place)
+    for key in "$id", "$schema":  # they belong to a root, and would change what "#" refers to
+        schema.pop(key, None)
+    unlisted = set(schema.get("required", ())) - set(schema.get("properties", ()))
+    if not unlisted and _MORE_KEYS.isdisjoint(schema):
+        schema.setdefault("additionalProperties", False)
+    return schema | {"type": "object"}

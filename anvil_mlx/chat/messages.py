@@ -6,12 +6,19 @@ reasoning_content and tool_calls, whose arguments are a dict.
 
 import json
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from .tool_formats import Tool
 
 Message = dict[str, Any]
 
+# What this module writes into messages.
+OWN_MARKERS = [
+    f"<{slash}{name}>"
+    for name in ("system", "tools", "tool_call", "tool_response")
+    for slash in ("", "/")
+]
 _TEACHING = """\
 You can call these tools:
 <tools>
@@ -31,18 +38,21 @@ def tidy(messages: Sequence[Message], has_system_role: bool = True) -> list[Mess
     A late system message stays where it is, as the user's: at the top it would change every
     cached prefix.
     """
-    tidied: list[Message] = []
+    placed: list[Message] = []
     for message in messages:
         role, content = message["role"], message["content"]
         if role in ("system", "developer"):
-            leading = has_system_role and all(m["role"] == "system" for m in tidied[-1:])
+            leading = has_system_role and all(m["role"] == "system" for m in placed[-1:])
             role, content = (
                 ("system", content) if leading else ("user", f"<system>\n{content}\n</system>")
             )
-        if tidied and tidied[-1]["role"] == role and role in ("system", "user"):
-            tidied[-1]["content"] += f"\n\n{content}"
-        else:
-            tidied.append(message | {"role": role, "content": content})
+        placed.append(message | {"role": role, "content": content})
+    tidied: list[Message] = []
+    for role, group in groupby(placed, lambda message: message["role"]):
+        run = list(group)
+        if role in ("system", "user"):
+            run = [run[0] | {"content": "\n\n".join(message["content"] for message in run)}]
+        tidied += run
     return tidied
 
 

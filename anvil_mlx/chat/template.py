@@ -1,19 +1,30 @@
 """Turns messages into token ids with the model's chat template."""
 
+import json
 import re
-import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..engine import Engine
 from ..errors import AnvilError, ContextOverflowError
-from .messages import Message, teach_tools, tidy
+from . import sandbox
+from .cancellation import check_cancelled
+from .markers import Markers
+from .messages import OWN_MARKERS, Message, teach_tools, tidy
 from .parser import reasoning_marks
-from .tokenizing import GrowingText
+from .tokenizing import GrowingText, refuse_if_far_too_long
 from .tool_formats import HERMES, Tool, own_tool_format
+from .tool_schemas import well_formed
 
-_SAMPLE_CHARACTERS = 2**20
 _PROBE = [{"role": "user", "content": "Hello"}]
+# A template's time. Some look back over the whole conversation at each message.
+_SECONDS, _SECONDS_PER_MESSAGE, _MOST_SECONDS = 2.0, 0.005, 30.0
+_TOKENS_PER_MESSAGE = 5  # a guess, for a conversation that is too long to count
+_TAGS = 2_000_000  # each is flagged, even in text that the template leaves out
+# What templates look for in an earlier answer, to find its reasoning.
+_REASONING_START = re.compile(r"\s*(<[\w:]{0,16}think>|\[THINK\]|<\|channel>)")
+_REASONING_END = re.compile(r"</[\w:]{0,16}think>|\[/THINK\]|<channel\|>|\[BEGIN FINAL RESPONSE\]")
 
 
 class Prompt(NamedTuple):
@@ -23,7 +34,7 @@ class Prompt(NamedTuple):
 
 
 class ChatTemplate:
-    """Only the template makes control tokens. In a message, `<|im_end|>` is just text."""
+    """Only the template makes markers' tokens. In a message, `<|im_end|>` is just text."""
 
     def __init__(self, engine: Engine) -> None:
         info = engine.info
@@ -32,19 +43,19 @@ class ChatTemplate:
                 "This model has no chat template, so it is probably a base model. "
                 "Use its Instruct version, or continue plain text with --raw -p TEXT."
             )
-        self.engine = engine
-        self.marks = reasoning_marks(info.chat_template)
+        self.engine, self._source = engine, info.chat_template
+        self.marks = reasoning_marks(self._source)
         self._own_tools = own_tool_format(info)
         self.tool_format = self._own_tools or HERMES
-        self._controls = sorted(info.control_tokens, key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, self._controls)) or r"(?!)")
-        # While the template runs, a message's control token is a mark that no text can forge.
-        self._mark = secrets.token_hex(12)
-        self._marked = re.compile(rf"{self._mark}(\d+)x")
+        self._markers = Markers(engine)
+        self._own_controls = [marker for marker in OWN_MARKERS if marker in info.control_tokens]
+        self._reasoning_end = [*_REASONING_END.findall(self._source), "</think>"][0]
 
         closed, opened = self.render(_PROBE, add_generation_prompt=False), self.render(_PROBE)
         self._turn_start = engine.tokenize(opened.removeprefix(closed))[:1]
-        self._growing = GrowingText(engine.tokenize, set(self._control.findall(opened)))
+        self._growing = GrowingText(
+            engine.tokenize, {c for c in info.control_tokens if c in opened}
+        )
         try:
             self._has_system_role = "Be brief" in self.render(
                 [{"role": "system", "content": "Be brief"}, *_PROBE]
@@ -57,26 +68,41 @@ class ChatTemplate:
         messages: Sequence[Message],
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
+        limit: int | None = None,
     ) -> Prompt:
-        """The prompt for the assistant's next turn. `variables` go to the template."""
-        variables = dict(variables or {})
-        if not self._own_tools:
-            messages = teach_tools(messages, tools)
-        elif tools:
-            variables["tools"] = [tool.declaration() for tool in tools]
-        text = self.render(
-            self._masked(tidy(messages, self._has_system_role)), self._masked(variables)
-        )
-        refuse_if_far_too_long(self.engine, text)
-        tokens: list[int] = []
-        for index, piece in enumerate(self._marked.split(text)):
-            if index % 2:
-                tokens += self.engine.tokenize(self._controls[int(piece)], control=False)
-            else:
-                tokens += self._growing.tokenize(piece)
+        """The prompt for the assistant's next turn. `variables` go to the template.
+
+        A prompt of far more than `limit` tokens, by default the context, is refused uncounted.
+        """
+        limit = limit or self.engine.info.ctx
+        refuse_if_far_too_long(self.engine, list(self._kept_texts(messages, tools)), limit)
+        if sum(text.count("<") + text.count("[") for text in _texts([messages, variables])) > _TAGS:
+            raise AnvilError(f"The conversation has more than {_TAGS:,} brackets. Shorten it.")
+        try:
+            text = self._flagged_prompt(messages, tools, variables or {}, limit)
+        except AnvilError as error:
+            # A model can make sense of a malformed schema, but some templates cannot print one.
+            mended = [replace(tool, parameters=well_formed(tool.parameters)) for tool in tools]
+            if mended == list(tools) or isinstance(error, ContextOverflowError):
+                raise
+            text = self._flagged_prompt(messages, mended, variables or {}, limit)
+        refuse_if_far_too_long(self.engine, [self._markers.unflag(text)], limit)
+        tokens = self._markers.tokenize(text, self._growing.tokenize, follows=False)
         turns = [at for at, token in enumerate(tokens) if token in self._turn_start and at > 1]
         in_reasoning = bool(self.marks and text.rstrip().endswith(self.marks.start))
         return Prompt(tokens, sorted({*turns[:1], *turns[-2:]}), in_reasoning)
+
+    def encode_opening(self, text: str) -> list[int]:
+        """The first words of an answer, which a caller has written."""
+        refuse_if_far_too_long(self.engine, [text])
+        return self._markers.tokenize(self._flagged_answer(text), self.engine.tokenize)
+
+    def encode_reasoning(self, text: str) -> list[int]:
+        """A model's own reasoning with its marks, which may quote a marker from the prompt."""
+        flagged = self._markers.flag(text)
+        for mark in filter(None, self.marks or ()):
+            flagged = flagged.replace(self._markers.flag(mark), mark, 1)
+        return self._markers.tokenize(flagged, self.engine.tokenize)
 
     def render(
         self,
@@ -84,33 +110,88 @@ class ChatTemplate:
         variables: dict[str, Any] | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template  # sandboxed
-
-        info = self.engine.info
-        # Merged in this order, no variable can replace the template or the messages.
-        arguments = {**info.special_tokens, **(variables or {})} | {
-            "conversations": [messages],
-            "chat_template": info.chat_template,
+        # Merged in this order, no variable can replace the messages.
+        arguments = {"tools": None, "documents": None, **self.engine.info.special_tokens}
+        arguments |= variables or {}
+        arguments |= {
+            "messages": list(map(_with_thinking, messages)),
             "add_generation_prompt": add_generation_prompt,
         }
+        seconds = min(_SECONDS + _SECONDS_PER_MESSAGE * len(messages), _MOST_SECONDS)
+        characters = 2**22 + 8 * sum(len(text) + 8 for text in _texts(arguments))
         try:
-            return render_jinja_template(**arguments)[0][0]
-        except Exception as error:  # a template is a program, and can raise anything
-            raise AnvilError(f"The model's chat template failed: {error}") from error
+            return sandbox.render(self._source, arguments, seconds, characters)
+        except AnvilError as error:  # it may quote a message
+            raise AnvilError(self._markers.unflag(str(error))) from None
 
-    def _masked(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._control.sub(lambda m: f"{self._mark}{self._controls.index(m[0])}x", value)
-        if isinstance(value, Mapping):
-            return {self._masked(key): self._masked(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._masked(item) for item in value]
-        return value
+    def _flagged_prompt(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        variables: Mapping[str, Any],
+        limit: int,
+    ) -> str:
+        """Text is flagged first, so that the markers that Anvil then adds are not."""
+        flag = self._markers.flag
+        variables = flag(variables)
+        tools = [Tool(**flag(vars(tool))) for tool in tools]
+        messages = list(map(self._flagged_message, messages))
+        if not self._own_tools:
+            messages = teach_tools(messages, tools)
+        elif tools:
+            variables = {**variables, "tools": [tool.declaration() for tool in tools]}
+        messages = tidy(messages, self._has_system_role)
+        if len(messages) > limit:
+            tokens = _TOKENS_PER_MESSAGE * len(messages)
+            raise ContextOverflowError(tokens, self.engine.info.ctx, estimated=True)
+        for control in self._own_controls:  # to this model it means something else
+            for message in messages:
+                message["content"] = message["content"].replace(control, flag(control))
+        return self.render(messages, dict(variables))
+
+    def _flagged_message(self, message: Message) -> Message:
+        if message["role"] != "assistant" or message.get("reasoning_content"):
+            return self._markers.flag(message)
+        content = self._flagged_answer(message["content"])
+        return self._markers.flag(message | {"content": ""}) | {"content": content}
+
+    def _flagged_answer(self, text: str) -> str:
+        """The marks around its reasoning stay marks. The first may have been in the prompt."""
+        flag = self._markers.flag
+        start = found[0] if (found := _REASONING_START.match(text)) else ""
+        reasoning, end, answer = text[len(start) :].partition(self._reasoning_end)
+        if start or reasoning.endswith("\n") or answer.startswith("\n"):
+            return start + flag(reasoning) + end + flag(answer)
+        return flag(text)  # it only quotes the mark, as JSON or prose may
+
+    def _kept_texts(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Iterator[str]:
+        """What every template writes. Most leave out earlier reasoning."""
+        for message in messages:
+            check_cancelled()
+            content = message["content"]
+            is_answer = message["role"] == "assistant"
+            yield content.rpartition(self._reasoning_end)[2] if is_answer else content
+            for call in message.get("tool_calls", ()):
+                yield json.dumps(call["function"], ensure_ascii=False)
+        for tool in tools:
+            yield json.dumps(vars(tool), ensure_ascii=False)
 
 
-def refuse_if_far_too_long(engine: Engine, text: str) -> None:
-    """Tokenizing 64 MiB takes a minute and gigabytes, so judge a huge prompt by its start."""
-    ctx = engine.info.ctx
-    sample = text[: max(_SAMPLE_CHARACTERS, 8 * ctx)]
-    if len(text) > 2 * len(sample) and (tokens := len(engine.tokenize(sample))) > ctx:
-        raise ContextOverflowError(tokens * len(text) // len(sample), ctx, estimated=True)
+def _with_thinking(message: Any) -> Any:
+    """gpt-oss's template reads reasoning under that name."""
+    if isinstance(message, dict) and "reasoning_content" in message:
+        return {"thinking": message["reasoning_content"]} | message
+    return message
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """One for each thing in JSON-like `value`: its text, or an empty one."""
+    left = [value]
+    while left:
+        check_cancelled()
+        item = left.pop()
+        yield item if isinstance(item, str) else ""
+        if isinstance(item, dict):
+            left += [*item, *item.values()]
+        elif isinstance(item, list | tuple):
+            left += item

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..engine import EngineInfo, ToolParser
 from .events import Arguments, Content, Piece, ToolCall
 from .reader import Parsing, Reader
+from .tool_schemas import well_formed
 
 Emit = Callable[[Piece], None]
 
@@ -26,9 +27,7 @@ class Tool:
 class ToolFormat(NamedTuple):
     start: str
     parse: Callable[[Reader, Emit, Sequence[Tool]], Parsing[None]]  # from just after `start`
-    # What forces a call: `opening`, then for a named tool its name and `after_name`.
-    opening: str
-    after_name: str | None = None  # None: the call is JSON, and a schema can force all of it
+    opening: str  # what is put in the model's mouth to force a call
 
 
 def _escaped(text: str) -> str:
@@ -56,14 +55,14 @@ def _parse_hermes(reader: Reader, emit: Emit, tools: Sequence[Tool]) -> Parsing[
     """<tool_call>{"name": "f", "arguments": {...}}</tool_call>"""
     head, marker = yield from reader.gather('"arguments"', "</tool_call>")
     name = None
-    with suppress(ValueError, LookupError, TypeError):
+    with suppress(ValueError, LookupError, RecursionError, TypeError):
         name = json.loads(head + '"arguments": 0}')["name"] + ""
     head += marker if marker == '"arguments"' else ""
     if name and marker == '"arguments"' and (yield from reader.take(":", after_space=True)):
         head += ":"
         if (yield from reader.take("{", after_space=True)):
             emit(ToolCall(name))
-            yield from _stream_json_object(reader, lambda text: emit(Arguments(text)))
+            yield from stream_json_object(reader, lambda text: emit(Arguments(text)))
             yield from reader.gather("</tool_call>")
             return
     # Its keys are in another order, or its arguments are a string, or it is no call at all.
@@ -76,7 +75,7 @@ def _parse_hermes(reader: Reader, emit: Emit, tools: Sequence[Tool]) -> Parsing[
         emit(Content(f"<tool_call>{head}{marker or ''}"))
 
 
-def _stream_json_object(reader: Reader, write: Callable[[str], None]) -> Parsing[None]:
+def stream_json_object(reader: Reader, write: Callable[[str], None]) -> Parsing[None]:
     """From just after its opening brace."""
     write("{")
     depth = 1
@@ -87,12 +86,16 @@ def _stream_json_object(reader: Reader, write: Callable[[str], None]) -> Parsing
             return
         write(mark)
         depth += {"{": 1, "}": -1}.get(mark, 0)
-        while mark == '"' and (
-            inner := (yield from reader.until('"', '\\"', "\\\\", "\n", "\t", sink=write))
-        ):
-            write(_escaped(inner) if inner.isspace() else inner)
-            if inner == '"':
-                break
+        if mark == '"':
+            yield from stream_json_string(reader, write)
+
+
+def stream_json_string(reader: Reader, write: Callable[[str], None]) -> Parsing[None]:
+    """From just after its opening quote, up to and with its closing one."""
+    while mark := (yield from reader.until('"', '\\"', "\\\\", "\n", "\t", sink=write)):
+        write(_escaped(mark) if mark.isspace() else mark)
+        if mark == '"':
+            return
 
 
 def _parse_qwen_xml(reader: Reader, emit: Emit, tools: Sequence[Tool]) -> Parsing[None]:
@@ -102,9 +105,8 @@ def _parse_qwen_xml(reader: Reader, emit: Emit, tools: Sequence[Tool]) -> Parsin
         return
     name, _ = yield from reader.gather(">")
     emit(ToolCall(name.strip()))
-    schemas: Mapping[str, Any] = next(
-        (t.parameters.get("properties", {}) for t in tools if t.name == name.strip()), {}
-    )
+    parameters = next((tool.parameters for tool in tools if tool.name == name.strip()), {})
+    schemas = well_formed(parameters).get("properties", {})
     separator = ""
     emit(Arguments("{"))
     while (yield from reader.gather("<parameter=", "</tool_call>"))[1] == "<parameter=":
@@ -169,12 +171,12 @@ def _through_mlx_lm(parser: ToolParser) -> ToolFormat:
         except Exception:  # each of those parsers fails in its own way
             emit(Content(f"{parser.start}{text}{end or ''}"))
 
-    return ToolFormat(parser.start, parse, parser.start, after_name="")
+    return ToolFormat(parser.start, parse, parser.start)
 
 
 HERMES = ToolFormat("<tool_call>", _parse_hermes, "<tool_call>\n")
-QWEN_XML = ToolFormat("<tool_call>", _parse_qwen_xml, "<tool_call>\n<function=", ">\n")
-GEMMA = ToolFormat("<|tool_call>", _parse_gemma, "<|tool_call>call:", "{")
+QWEN_XML = ToolFormat("<tool_call>", _parse_qwen_xml, "<tool_call>\n")
+GEMMA = ToolFormat("<|tool_call>", _parse_gemma, "<|tool_call>call:")
 
 
 def own_tool_format(info: EngineInfo) -> ToolFormat | None:

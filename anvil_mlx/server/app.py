@@ -1,32 +1,38 @@
 """The routes."""
 
-from collections.abc import Callable
+import asyncio
+import traceback
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..chat.cancellation import Cancellation, Cancelled, check_cancelled, current_cancellation
 from ..errors import ContextOverflowError
 from . import guards
+from .bodies import Upload, Uploads
 from .dialects import anthropic, openai_responses
 from .dialects.exchange import Exchange, Json
 from .dialects.openai_chat import ChatCompletion
 from .dialects.openai_text import TextCompletion
-from .failures import CLIENT_GONE, HttpError, as_http_error
+from .failures import HttpError, as_http_error
 from .jobs import Job
 from .metrics import Metrics
 from .models import Models
-from .reply import Reply
+from .reply import Reply, json_response
 
 MAX_QUEUED = 256
+_EXACT_COUNT = 2**18  # tokens. Past this and the context, a count is an estimate.
 
-DIALECTS: dict[str, Callable[[Any], Exchange]] = {
+DIALECTS: dict[str, type[Exchange]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": TextCompletion,
     "/v1/responses": openai_responses.Response,
@@ -40,7 +46,8 @@ class App:
     def __init__(self, models: Models, api_key: str | None = None, public: bool = False) -> None:
         self.models, self.metrics = models, Metrics(models)
         self.stopping = False
-        self._jobs: set[Job] = set()
+        self._running: set[Cancellation] = set()
+        self._uploads = Uploads()
         self._api_key, self._public = api_key, public
         self._routes = Starlette(
             routes=[
@@ -66,58 +73,77 @@ class App:
 
     def stop(self) -> None:
         self.stopping = True
-        for job in list(self._jobs):
-            job.cancel()
+        for cancellation in list(self._running):
+            cancellation.cancel()
 
     def _refusal(self, request: Request, error: HttpError) -> Response:
         path = request.scope["path"]
         self.metrics.record(path if path in DIALECTS else "other", error.status, "", None, None)
         dialect = anthropic.Messages if path.startswith("/v1/messages") else Exchange
-        headers = {"Retry-After": "1"} if error.status == 429 else None
-        return JSONResponse(dialect.error_body(error), error.status, headers)
+        return json_response(dialect.error_body(error), error.status)
 
-    async def _read(self, request: Request, dialect: Callable[[Any], Exchange]) -> Exchange:
-        try:
-            body = await guards.read_body(request)
-        except ClientDisconnect:
-            raise HttpError(CLIENT_GONE, "The client left.") from None
-        return await run_in_threadpool(lambda: dialect(guards.parse_json(body)))
+    def _why_cancelled(self) -> HttpError:
+        if self.stopping:
+            return HttpError(503, "The server is stopping.")
+        return as_http_error(Cancelled())
 
-    async def _generate(self, request: Request) -> Any:
-        try:
-            exchange = await self._read(request, DIALECTS[request.scope["path"]])
-            if len(self._jobs) >= MAX_QUEUED + self.models.slots:
-                raise HttpError(429, f"{MAX_QUEUED} requests are waiting already. Try again soon.")
-        except Exception as error:
-            return self._refusal(request, as_http_error(error))
-        self._jobs.add(job := Job(exchange, self.models))
+    async def _generate(self, request: Request) -> ASGIApp:
+        async def reply(exchange: Exchange, upload: Upload, own: Cancellation, send: Send) -> None:
+            sender = Reply(exchange, self.metrics, request.scope, request.receive, send)
+            await sender.run(Job(exchange, self.models, own), upload.release, self._why_cancelled)
 
-        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        return partial(self._handle, DIALECTS[request.scope["path"]], reply)
+
+    async def _count_tokens(self, request: Request) -> ASGIApp:
+        async def reply(exchange: Exchange, upload: Upload, own: Cancellation, send: Send) -> None:
+            # Not on the pool that parses bodies: this may wait for a model to load.
+            tokens = await asyncio.to_thread(self._count, exchange)
+            await JSONResponse({"input_tokens": tokens})(request.scope, request.receive, send)
+
+        return partial(self._handle, anthropic.Messages, reply)
+
+    async def _handle(
+        self,
+        dialect: type[Exchange],
+        reply: Callable[[Exchange, Upload, Cancellation, Send], Awaitable[None]],
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        """Reads a request, and replies. Its work is cancelled when its client leaves."""
+        request, upload, own = Request(scope, receive), Upload(self._uploads), Cancellation()
+        current_cancellation.set(own)  # for this task, and the threads that work for it
+        with ExitStack() as ending:
+            ending.callback(upload.release)
             try:
-                await Reply(exchange, self.metrics, scope, receive, send).run(job)
-            finally:
-                self._jobs.discard(job)
+                await upload.read(request)
+                if len(self._running) >= MAX_QUEUED + self.models.slots:
+                    message = f"{MAX_QUEUED} requests are waiting already. Try again soon."
+                    raise HttpError(429, message)
+                self._running.add(own)
+                ending.callback(self._running.discard, own)
+                leaving = asyncio.ensure_future(receive())  # after a body, only a disconnect comes
+                leaving.add_done_callback(lambda _: own.cancel())
+                ending.callback(leaving.cancel)
+                await reply(await upload.parse(dialect), upload, own, send)
+                return
+            except (Exception, Cancelled) as error:
+                failure = self._why_cancelled() if own.cancelled else as_http_error(error)
+                traceback.clear_frames(error.__traceback__)  # they hold the body, in a cycle
+        await self._refusal(request, failure)(scope, receive, send)
 
-        return respond
-
-    async def _count_tokens(self, request: Request) -> Response:
-        def count(exchange: Exchange) -> int:
-            messages, wishes = exchange.read()
-            with self.models.using(exchange.body.model) as served:
-                try:
-                    return len(
-                        served.template.encode(
-                            served.with_system(messages), wishes.tools, wishes.template_variables
-                        ).tokens
-                    )
-                except ContextOverflowError as error:  # far too long to count, so an estimate
-                    return error.prompt_tokens
-
-        try:
-            exchange = await self._read(request, anthropic.Messages)
-            return JSONResponse({"input_tokens": await run_in_threadpool(count, exchange)})
-        except Exception as error:
-            return self._refusal(request, as_http_error(error))
+    def _count(self, exchange: Exchange) -> int:
+        messages, wishes = exchange.read()
+        with self.models.using(exchange.body.model) as served:
+            check_cancelled()
+            limit = max(served.engine.info.ctx, _EXACT_COUNT)
+            try:
+                prompt = served.template.encode(
+                    served.with_system(messages), wishes.tools, wishes.template_variables, limit
+                )
+            except ContextOverflowError as error:
+                return error.prompt_tokens
+            return len(prompt.tokens)
 
     def _describe(self, name: str) -> Json:
         """With the fields of both OpenAI's and Anthropic's lists."""

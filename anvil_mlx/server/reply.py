@@ -1,22 +1,27 @@
 """The reply to a generating request, streamed or whole."""
 
-import asyncio
+import json
 import time
 from collections.abc import Callable
-from typing import Any
 
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..chat.answer import Answer
 from ..chat.events import Finished
 from ..engine import Prefill
 from .dialects.exchange import Exchange, Json
-from .failures import CLIENT_GONE, HttpError, as_http_error
+from .failures import CLIENT_GONE, HttpError
 from .jobs import Job
 from .metrics import Metrics
 
 KEEP_ALIVE_SECONDS = 2.0
+
+
+def json_response(content: Json, status: int = 200) -> Response:
+    """In ASCII, as a stream is: a model can write the escape of half a surrogate pair."""
+    headers = {"Retry-After": "1"} if status == 429 else None
+    return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
 
 
 class Reply:
@@ -31,27 +36,21 @@ class Reply:
         self._started = self._last_sent = time.perf_counter()
         self._first_token: float | None = None
 
-    async def run(self, job: Job) -> None:
-        leaving = asyncio.ensure_future(self._receive())  # after the body, only a disconnect comes
-        leaving.add_done_callback(lambda _: job.cancel())
-        try:
-            await self._relay(job, leaving)
-        finally:
-            leaving.cancel()
-
-    async def _relay(self, job: Job, leaving: asyncio.Future[Any]) -> None:
+    async def run(
+        self, job: Job, accepted: Callable[[], None], why_cancelled: Callable[[], HttpError]
+    ) -> None:
+        """`accepted` is called once the engine has the prompt."""
         exchange = self._exchange
         while True:
             frames: list[Json] = []
             for item in await job.news(KEEP_ALIVE_SECONDS / 2):
-                if isinstance(item, BaseException):
-                    return await self._fail(frames, as_http_error(item), None)
+                if isinstance(item, HttpError):
+                    error = why_cancelled() if item.status == CLIENT_GONE else item
+                    return await self._fail(frames, error, None)
                 if isinstance(item, Finished) and item.finish_reason == "cancelled":
-                    status = CLIENT_GONE if leaving.done() else 503
-                    return await self._fail(
-                        frames, HttpError(status, "The server is stopping."), item
-                    )
+                    return await self._fail(frames, why_cancelled(), item)
                 if isinstance(item, Answer):
+                    accepted()
                     await self._begin()
                     frames += exchange.opening()
                 elif not isinstance(item, Prefill):
@@ -95,4 +94,4 @@ class Reply:
         if self._streaming:
             await self._write(frames, last=True)
         else:
-            await JSONResponse(whole(), status)(self._scope, self._receive, self._send)
+            await json_response(whole(), status)(self._scope, self._receive, self._send)

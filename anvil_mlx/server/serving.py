@@ -1,5 +1,6 @@
 """Listening, and stopping cleanly."""
 
+import logging
 import socket
 from types import FrameType
 
@@ -8,6 +9,9 @@ import uvicorn
 from ..errors import AnvilError, OptionError
 from .app import App
 from .guards import is_loopback
+from .logs import background_logging
+
+log = logging.getLogger(__name__)
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:
@@ -31,6 +35,8 @@ class Server(uvicorn.Server):
         options = {
             "lifespan": "off",
             "ws": "none",
+            "log_config": None,  # its own handlers would write to stderr from the event loop
+            "access_log": False,
             "log_level": "error",
             "timeout_graceful_shutdown": 5,
         }
@@ -42,8 +48,10 @@ class Server(uvicorn.Server):
         self.force_exit = self.should_exit
         self.should_exit = True
 
-    def serve_on(self, listener: socket.socket) -> None:
-        try:
-            self.run([listener])
-        finally:
-            self._app.models.close()
+    def serve_on(self, listener: socket.socket, greeting: str = "Listening.") -> None:
+        with background_logging():
+            log.info("%s", greeting)
+            try:
+                self.run([listener])
+            finally:
+                self._app.models.close()

@@ -19,7 +19,6 @@ from ..flags import (
     takes_flags,
 )
 from ..starting import display_name, start_engine
-from ..terminal import say
 
 
 @takes_flags(*ALL_GROUPS)
@@ -48,5 +47,5 @@ def serve(
             only = Served(display_name(entry), start_engine(entry, in_effect, slots), in_effect)
         app = App(Models(flags, slots, only), api_key, public=not is_loopback(host))
         url = server_url(host, listener.getsockname()[1])
-        say(f"Listening on {url} with {slots} slots. `anvil connect` sets up a client.", "green")
-        Server(app).serve_on(listener)
+        greeting = f"Listening on {url} with {slots} slots. `anvil connect` sets up a client."
+        Server(app).serve_on(listener, greeting)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -12,7 +12,20 @@ from ...chat.tool_formats import Tool
 from ...chat.wishes import Wishes
 from ...engine import Logprob
 from ..failures import HttpError
-from .exchange import Block, Body, Exchange, Fields, Frames, Json, Part, Stop, text_of, tool_call
+from .exchange import (
+    Block,
+    Body,
+    Exchange,
+    Fields,
+    Frames,
+    Json,
+    Many,
+    Part,
+    Stop,
+    arguments_of,
+    text_of,
+    tool_call,
+)
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +48,13 @@ class _Part(Part):
     input: Json = {}
     tool_use_id: str = ""
     tool_name: str = ""
-    content: "str | list[_Part]" = ""
+    content: "str | Many[_Part]" = ""
     is_error: bool = False
 
 
 class _Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Part]
+    content: str | Many[_Part]
 
 
 class _Tool(Fields):
@@ -71,11 +84,11 @@ class _Output(Fields):
 
 
 class _Body(Body):
-    messages: list[_Message] = Field(min_length=1)
-    system: str | list[Part] = ""
+    messages: Many[_Message] = Field(min_length=1)
+    system: str | Many[Part] = ""
     max_tokens: int | None = Field(None, ge=1)
-    stop_sequences: list[Stop] = Field([], max_length=256)
-    tools: list[_Tool] = []
+    stop_sequences: Many[Stop] = Field([], max_length=256)
+    tools: Many[_Tool] = []
     tool_choice: _Choice = _Choice()
     thinking: _Thinking | None = None
     output_config: _Output = _Output()
@@ -83,11 +96,8 @@ class _Body(Body):
 
 
 class Messages(Exchange):
+    body_type = _Body
     body: _Body
-
-    def __init__(self, content: Any) -> None:
-        super().__init__()
-        self.body = _Body.model_validate(content)
 
     def read(self) -> tuple[list[Message], Wishes]:
         body, choice, thinking = self.body, self.body.tool_choice, self.body.thinking
@@ -99,11 +109,8 @@ class Messages(Exchange):
             and "tool_calls" not in messages[-1]
         )
         opening = messages.pop()["content"] if prefilled else ""
-        for tool in body.tools:
-            if tool.input_schema is None:
-                log.info(
-                    "Skipped the tool %r, which only Anthropic's servers define.", tool.name[:40]
-                )
+        if skipped := [tool.name[:40] for tool in body.tools if tool.input_schema is None]:
+            log.info("Skipped tools that only Anthropic's servers define: %.200s", skipped)
         wanted = body.output_config.format or body.output_format
         return messages, body.wishes(
             max_tokens=body.max_tokens,
@@ -181,7 +188,7 @@ def _turns(message: _Message) -> list[Message]:
     texts = []
     for part in message.content:
         if part.type == "tool_result":
-            content = "Error: " * part.is_error + _result_text(part.content)
+            content = ("Error: " if part.is_error else "") + _result_text(part.content)
             turns.append({"role": "tool", "tool_call_id": part.tool_use_id, "content": content})
         elif part.type == "tool_use":
             own.setdefault("tool_calls", []).append(tool_call(part.id, part.name, part.input))
@@ -204,7 +211,7 @@ def _content(block: Block) -> Json:
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     if block.kind == "content":
         return {"type": "text", "text": block.text}
-    arguments = tool_call("", "", block.text)["function"]["arguments"]
+    arguments = arguments_of(block.text)
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
 
 

@@ -1,27 +1,33 @@
 """One request and its reply. A dialect says how to read the first and how to word the second."""
 
+import codecs
 import json
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ...chat.answer import Answer
+from ...chat.cancellation import check_cancelled
 from ...chat.events import Arguments, ChatEvent, Content, Finished, Reasoning, ToolCall
 from ...chat.messages import Message
 from ...chat.wishes import Wishes
 from ...engine import Logprob
 from ...errors import AnvilError
+from ..bodies import MAX_NESTING, JsonParser
 from ..failures import HttpError
 from ..models import Served
 
 Json: TypeAlias = dict[str, Any]
 Frames: TypeAlias = Iterator[Json]
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+Item = TypeVar("Item")
+# Every list in a request is one of these. Otherwise pydantic builds an error for each bad item.
+Many: TypeAlias = Annotated[list[Item], Field(fail_fast=True)]
 
 
 class Fields(BaseModel):
@@ -32,6 +38,7 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, given: Any) -> Any:
+        check_cancelled()
         return (
             {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
         )
@@ -93,17 +100,19 @@ def text_of(content: str | Sequence[Part]) -> str:
     return "\n".join(part.text for part in content)
 
 
-def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
-    """Templates want the arguments as a dict, also when a model once wrote nonsense."""
+def arguments_of(text: str, parser: JsonParser | None = None) -> Json:
+    """Templates and some clients want a dict, also when a model wrote nonsense."""
     try:
-        parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        parsed = (parser or JsonParser()).parse(
+            bytearray(text or "{}", "utf-8", "backslashreplace")
+        )
     except (ValueError, RecursionError):
         parsed = None
-    function = {
-        "name": name,
-        "arguments": parsed if isinstance(parsed, dict) else {"input": arguments},
-    }
-    return {"id": call_id, "type": "function", "function": function}
+    return parsed if isinstance(parsed, dict) else {"input": text}
+
+
+def tool_call(call_id: str, name: str, arguments: Json) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def new_id(prefix: str) -> str:
@@ -128,9 +137,22 @@ class Block:
 
 class Exchange(ABC):
     named_events: ClassVar[bool] = True  # whether each frame's `type` is also its SSE event name
+    body_type: ClassVar[type[Body]]
     body: Body
 
-    def __init__(self) -> None:
+    def __init__(self, text: bytearray) -> None:
+        self.json = JsonParser()
+        if text.startswith(codecs.BOM_UTF8):
+            del text[: len(codecs.BOM_UTF8)]
+        try:
+            content = self.json.parse(text)
+        except ValueError as error:
+            raise HttpError(400, f"The body is not JSON: {error}.") from None
+        except RecursionError:
+            raise HttpError(
+                400, f"The JSON is nested more than {MAX_NESTING} levels deep."
+            ) from None
+        self.body = self.body_type.model_validate(content)
         self.id, self.created = new_id(""), int(time.time())
         self.blocks: list[Block] = []
         self.model = ""

@@ -1,7 +1,7 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -11,7 +11,8 @@ from ...chat.tool_formats import Tool
 from ...chat.wishes import Wishes
 from ...engine import Logprob
 from ...errors import AnvilError
-from .exchange import Block, Fields, Frames, Json, Part, text_of, tool_call
+from ..bodies import JsonParser
+from .exchange import Block, Fields, Frames, Json, Many, Part, arguments_of, text_of, tool_call
 from .openai_shared import Completion, CompletionBody, logprob_entries
 
 
@@ -32,10 +33,10 @@ class _WithFunction(Fields):
 
 class _Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] = ""
+    content: str | Many[Part] = ""
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: list[_WithFunction] = []
+    tool_calls: Many[_WithFunction] = []
     tool_call_id: str = ""
 
 
@@ -49,33 +50,30 @@ class _Format(Fields):
 
 
 class _Body(CompletionBody):
-    messages: list[_Message] = Field(min_length=1)
+    messages: Many[_Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: list[_WithFunction] = []
+    tools: Many[_WithFunction] = []
     tool_choice: Literal["auto", "none", "required"] | _WithFunction = "auto"
     parallel_tool_calls: bool = True
     response_format: _Format = _Format(type="text")
     reasoning_effort: str | None = None
-    modalities: list[Literal["text"]] = []
+    modalities: Many[Literal["text"]] = []
     functions: None = None  # superseded by `tools`
 
 
 class ChatCompletion(Completion):
+    body_type = _Body
     body: _Body
     kinds = "chatcmpl-", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, content: Any) -> None:
-        super().__init__()
-        self.body = _Body.model_validate(content)
 
     def read(self) -> tuple[list[Message], Wishes]:
         body, choice, wanted = self.body, self.body.tool_choice, self.body.response_format
         if wanted.type == "json_schema" and not wanted.json_schema:
             raise AnvilError("response_format.json_schema is missing.")
         schema = wanted.json_schema.shape if wanted.json_schema else {"type": "object"}
-        return list(map(_message, body.messages)), body.wishes(
+        return [_message(message, self.json) for message in body.messages], body.wishes(
             max_tokens=body.max_completion_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
             schema=None if wanted.type == "text" else schema,
@@ -128,8 +126,12 @@ class ChatCompletion(Completion):
         return {"content": logprob_entries(tokens)} if self.body.logprobs else None
 
 
-def _message(message: _Message) -> Message:
-    calls = [tool_call(c.id, c.function.name, c.function.arguments) for c in message.tool_calls]
+def _message(message: _Message, parser: JsonParser) -> Message:
+    calls = []
+    for call in message.tool_calls:
+        written = call.function.arguments
+        arguments = arguments_of(written, parser) if isinstance(written, str) else written
+        calls.append(tool_call(call.id, call.function.name, arguments))
     extras = {
         "reasoning_content": message.reasoning_content or message.reasoning,
         "tool_calls": calls,

@@ -13,8 +13,21 @@ from ...chat.tool_formats import Tool
 from ...chat.wishes import Wishes
 from ...engine import Logprob
 from ...errors import AnvilError
+from ..bodies import JsonParser
 from ..failures import HttpError
-from .exchange import Block, Body, Exchange, Fields, Frames, Json, Part, text_of, tool_call
+from .exchange import (
+    Block,
+    Body,
+    Exchange,
+    Fields,
+    Frames,
+    Json,
+    Many,
+    Part,
+    arguments_of,
+    text_of,
+    tool_call,
+)
 from .openai_shared import logprob_entries
 
 log = logging.getLogger(__name__)
@@ -25,24 +38,24 @@ _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "re
 
 class _Tool(Fields):
     type: str
-    name: str = ""
+    name: str = Field("", max_length=1024)  # a namespace's is copied to each of its tools
     description: str = ""
     parameters: Json = {"type": "object", "properties": {}}
     format: Json = {}
-    tools: list["_Tool"] = []  # of a namespace
+    tools: "Many[_Tool]" = []  # of a namespace
 
 
 class _Item(Fields):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[Part] = ""
-    summary: list[Part] = []
+    content: str | Many[Part] = ""
+    summary: Many[Part] = []
     call_id: str = ""
     name: str = ""
     namespace: str = ""
     arguments: str = ""
     input: str = ""
-    output: str | list[Part] = ""
+    output: str | Many[Part] = ""
 
 
 class _Format(Fields):
@@ -60,15 +73,15 @@ class _Choice(Fields):
 
 
 class _Body(Body):
-    input: str | list[_Item]
+    input: str | Many[_Item]
     instructions: str = ""
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[_Tool] = []
+    tools: Many[_Tool] = []
     tool_choice: Literal["auto", "none", "required"] | _Choice = "auto"
     parallel_tool_calls: bool = True
     reasoning: Json = {}
     text: _Text = _Text()
-    include: list[str] = []
+    include: Many[str] = []
     top_logprobs: int | None = Field(None, ge=0, le=20)
     previous_response_id: str = ""
     conversation: Any = None
@@ -76,25 +89,24 @@ class _Body(Body):
 
 
 class Response(Exchange):
+    body_type = _Body
     body: _Body
 
-    def __init__(self, content: Any) -> None:
-        super().__init__()
-        self.body = _Body.model_validate(content)
+    def __init__(self, text: bytearray) -> None:
+        super().__init__(text)
         self._numbers = count()
-        self._tools: dict[
-            str, tuple[_Tool, str]
-        ] = {}  # with its namespace, by the model's name for it
+        # With its namespace, by the model's name for it.
+        self._tools: dict[str, tuple[_Tool, str]] = {}
+        skipped = []
         for group in self.body.tools:
             namespace = group.name if group.type == "namespace" else ""
             for tool in group.tools if namespace else [group]:
                 if tool.type in ("function", "custom"):
                     self._tools[_full_name(namespace, tool.name)] = tool, namespace
                 else:
-                    log.info(
-                        "Skipped a tool of type %r, which only OpenAI's servers run.",
-                        tool.type[:40],
-                    )
+                    skipped.append(tool.type[:40])
+        if skipped:
+            log.info("Skipped tools of types that only OpenAI's servers run: %.200s", skipped)
 
     def read(self) -> tuple[list[Message], Wishes]:
         body, choice, wanted = self.body, self.body.tool_choice, self.body.text.format
@@ -108,7 +120,7 @@ class Response(Exchange):
             body.reasoning.get("effort"),
             "message.output_text.logprobs" in body.include,
         )
-        return system + _messages(items), body.wishes(
+        return system + _messages(items, self.json), body.wishes(
             max_tokens=body.max_output_tokens,
             logprobs=body.top_logprobs or (0 if logprobs else None),
             schema=None if wanted.type == "text" else wanted.shape or {"type": "object"},
@@ -219,7 +231,7 @@ class Response(Exchange):
         )
         if tool.type == "function":
             return item | {"type": "function_call", "arguments": block.text}
-        arguments = tool_call("", "", block.text)["function"]["arguments"]
+        arguments = arguments_of(block.text)
         return item | {"type": "custom_tool_call", "input": str(arguments.get("input", block.text))}
 
 
@@ -253,25 +265,25 @@ def _declared(name: str, tool: _Tool) -> Tool:
     )
 
 
-def _messages(items: list[_Item]) -> list[Message]:
+def _messages(items: list[_Item], parser: JsonParser) -> list[Message]:
     """A turn of the assistant's comes as several items: its reasoning, its text and its calls."""
     messages: list[Message] = []
 
     def assistant() -> Message:
         if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
+            messages.append({"role": "assistant", "content": []})  # its texts, joined below
         return messages[-1]
 
     for item in items:
         if item.type == "message" and item.role == "assistant":
-            turn = assistant()
-            turn["content"] = "\n\n".join(filter(None, [turn["content"], text_of(item.content)]))
+            assistant()["content"].append(text_of(item.content))
         elif item.type == "message":
             messages.append({"role": item.role, "content": text_of(item.content)})
         elif item.type == "reasoning":
             assistant()["reasoning_content"] = text_of(item.content or item.summary)
         elif item.type in ("function_call", "custom_tool_call"):
-            arguments = item.arguments if item.type == "function_call" else {"input": item.input}
+            is_custom = item.type == "custom_tool_call"
+            arguments = {"input": item.input} if is_custom else arguments_of(item.arguments, parser)
             call = tool_call(item.call_id, _full_name(item.namespace, item.name), arguments)
             assistant().setdefault("tool_calls", []).append(call)
         elif item.type in ("function_call_output", "custom_tool_call_output"):
@@ -280,4 +292,7 @@ def _messages(items: list[_Item]) -> list[Message]:
             )
         else:
             raise AnvilError(f"Input items of type {item.type} are not supported.")
+    for message in messages:
+        if message["role"] == "assistant":
+            message["content"] = "\n\n".join(filter(None, message["content"]))
     return messages

@@ -8,17 +8,17 @@ from pydantic import Field
 from ...chat.events import Finished
 from ...chat.wishes import Wishes
 from ...engine import Logprob
-from .exchange import Body, Exchange, Frames, Json, Stop
+from .exchange import Body, Exchange, Frames, Json, Many, Stop
 
 
 class CompletionBody(Body):
     """What the two completion APIs share."""
 
     max_tokens: int | None = Field(None, ge=1)
-    stop: Stop | Annotated[list[Stop], Field(max_length=256)] = []
+    stop: Stop | Annotated[Many[Stop], Field(max_length=256)] = []
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^\d{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = {}
+    ] = Field({}, fail_fast=True)
     n: Literal[1] = 1
     stream_options: Json = {}
 

@@ -12,14 +12,15 @@ from ...chat.messages import Message
 from ...chat.wishes import Wishes
 from ...engine import Logprob
 from ..models import Served
-from .exchange import Block, Frames, Json
+from .exchange import Block, Frames, Json, Many
 from .openai_shared import Completion, CompletionBody
 
 _DEFAULT_MAX_TOKENS = 16  # as OpenAI's
+_ONE = Field(max_length=1)  # a batch of prompts
 
 
 class _Body(CompletionBody):
-    prompt: str | list[int] | Annotated[list[str] | list[list[int]], Field(max_length=1)]
+    prompt: str | Many[int] | Annotated[Many[str], _ONE] | Annotated[Many[Many[int]], _ONE]
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: Literal[False] = False
     best_of: Literal[1] = 1
@@ -27,13 +28,10 @@ class _Body(CompletionBody):
 
 
 class TextCompletion(Completion):
+    body_type = _Body
     body: _Body
     kinds = "cmpl-", "text_completion", "text_completion"
-
-    def __init__(self, content: Any) -> None:
-        super().__init__()
-        self.body = _Body.model_validate(content)
-        self._offset = 0
+    _offset = 0  # characters streamed
 
     def read(self) -> tuple[list[Message], Wishes]:
         body = self.body
