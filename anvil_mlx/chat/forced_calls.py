@@ -43,7 +43,7 @@ def call_schema(wishes: Wishes) -> dict[str, Any]:
 
 def parse_forced_call(reader: Reader, emit: Emit, tools: Sequence[Tool]) -> Parsing[None]:
     """What obeys `call_schema`. No text in it is a marker."""
-    yield from reader.gather(":")
+    yield from reader.gather('"name"')
     yield from reader.gather('"')
     name: list[str] = []
     yield from stream_json_string(reader, name.append)

@@ -22,11 +22,7 @@ from .tokenizing import slices
 
 _TAG = re.compile(r"<[^<>\s]{1,64}>|\[[A-Z/][A-Z_\d]{2,64}\]")
 _TAG_START = r"<|\[(?![^A-Z/\s])"
-# Gemma has HTML's tags as tokens, and has read them as ordinary text.
-_HTML = re.compile(
-    r"</?(a|b|i|u|s|p|em|br|ol|ul|li|h[1-6]|t[rhd]|div|img|su[bp]|body|code|html|span|table|tbody"
-    r"|tfoot|thead|strong|caption|blockquote)>"
-)
+_LIKE_HTML = re.compile(r"</?(?!think)([a-z]+|h[1-6])>")
 _WORD_END = re.compile(r"\w\W")
 _SLICE = 2**16  # characters that one regular expression may hold the GIL for
 
@@ -98,10 +94,10 @@ class Markers:
             return True
         if not re.search(r"\w|\|.\|", text):  # as `<?>`, which an ordinary merge can make
             return False
-        # `</s>` ends a text where it is not one of a whole set of HTML's tags.
-        return self._is_one_token(text) and not (
-            _HTML.fullmatch(text) and self._is_one_token("<table>")
-        )
+        if _LIKE_HTML.fullmatch(text) and self._is_one_token("<table>"):
+            # Gemma has HTML's tags as tokens, and has read them as ordinary text.
+            return text in (self._engine.info.chat_template or "") and self._is_one_token(text)
+        return self._is_one_token(text)
 
 
 def _start_of(control: str) -> str:

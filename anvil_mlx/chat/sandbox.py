@@ -91,7 +91,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return _checked(super().call(context, function, *args, **kwargs))
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         """Joins the output of the template, and of each macro and block."""
         budget, kept, size = _budget.get(), [], 0
         for piece in pieces:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from ..engine import Engine
 from ..errors import AnvilError, ContextOverflowError
-from . import sandbox
 from .cancellation import check_cancelled
 from .markers import Markers
 from .messages import OWN_MARKERS, Message, teach_tools, tidy
@@ -18,8 +17,7 @@ from .tool_formats import HERMES, Tool, own_tool_format
 from .tool_schemas import well_formed
 
 _PROBE = [{"role": "user", "content": "Hello"}]
-# A template's time. Some look back over the whole conversation at each message.
-_SECONDS, _SECONDS_PER_MESSAGE, _MOST_SECONDS = 2.0, 0.005, 30.0
+_LEAST_SECONDS, _MOST_SECONDS = 2.0, 120.0  # that a template is given
 _TOKENS_PER_MESSAGE = 5  # a guess, for a conversation that is too long to count
 _TAGS = 2_000_000  # each is flagged, even in text that the template leaves out
 # What templates look for in an earlier answer, to find its reasoning.
@@ -110,14 +108,17 @@ class ChatTemplate:
         variables: dict[str, Any] | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
+        from . import sandbox  # Jinja is slow to import
+
         # Merged in this order, no variable can replace the messages.
-        arguments = {"tools": None, "documents": None, **self.engine.info.special_tokens}
-        arguments |= variables or {}
+        arguments: dict[str, Any] = {"tools": None, "documents": None}
+        arguments |= {**self.engine.info.special_tokens, **(variables or {})}
         arguments |= {
             "messages": list(map(_with_thinking, messages)),
             "add_generation_prompt": add_generation_prompt,
         }
-        seconds = min(_SECONDS + _SECONDS_PER_MESSAGE * len(messages), _MOST_SECONDS)
+        # Some templates look through the whole conversation at each message.
+        seconds = min(_LEAST_SECONDS + (len(messages) / 250) ** 2, _MOST_SECONDS)
         characters = 2**22 + 8 * sum(len(text) + 8 for text in _texts(arguments))
         try:
             return sandbox.render(self._source, arguments, seconds, characters)

@@ -105,7 +105,7 @@ class JsonParser:
         try:
             return from_json(text, allow_inf_nan=False)
         except ValueError:
-            if not _replace_half_pairs(text):
+            if not self._replace_half_pairs(text):
                 raise
         return from_json(text, allow_inf_nan=False)
 
@@ -121,31 +121,33 @@ class JsonParser:
             in_string ^= len(parts) % 2 == 0
             objects = outside.count(b"{")
             opened = objects + outside.count(b"[")
-            self._objects += objects
-            self._values += opened + outside.count(b",") + outside.count(b":")
-            if self._values > MAX_VALUES or self._objects > MAX_OBJECTS:
-                raise HttpError(
-                    400,
-                    f"The request is too long: its JSON may have {MAX_VALUES:,} values, "
-                    f"of which {MAX_OBJECTS:,} may be objects.",
-                )
+            self._count(opened + outside.count(b",") + outside.count(b":"), objects)
             if depth + opened > MAX_NESTING and depth + _deepest(outside) > MAX_NESTING:
                 raise RecursionError
             depth += opened - outside.count(b"}") - outside.count(b"]")
+
+    def _replace_half_pairs(self, text: bytearray) -> bool:
+        """JavaScript cuts strings inside an emoji. The half becomes U+FFFD, as in its own UTF-8."""
+        before = self._values
+        for run in _UP_TO_HALF_A_PAIR.finditer(text):
+            check_cancelled()
+            if run[1]:
+                text[run.start(1) : run.end(1)] = rb"\ufffd"
+                self._count(values=1, objects=0)
+        return self._values > before
+
+    def _count(self, values: int, objects: int) -> None:
+        self._values += values
+        self._objects += objects
+        if self._values > MAX_VALUES or self._objects > MAX_OBJECTS:
+            raise HttpError(
+                400,
+                f"The request is too long: its JSON may have {MAX_VALUES:,} values, "
+                f"of which {MAX_OBJECTS:,} may be objects.",
+            )
 
 
 def _deepest(punctuation: bytes) -> int:
     codes = np.frombuffer(punctuation, np.uint8)
     steps = np.isin(codes, list(b"[{")).astype(np.int8) - np.isin(codes, list(b"]}"))
     return int(steps.cumsum().max(initial=0))
-
-
-def _replace_half_pairs(text: bytearray) -> bool:
-    """JavaScript cuts strings inside an emoji. The half becomes U+FFFD, as when it writes UTF-8."""
-    replaced = False
-    for run in _UP_TO_HALF_A_PAIR.finditer(text):
-        check_cancelled()
-        if run[1]:
-            text[run.start(1) : run.end(1)] = rb"\ufffd"
-            replaced = True
-    return replaced
