@@ -1,5 +1,6 @@
 """How much of this machine a model may take."""
 
+import ctypes
 import math
 import mmap
 import os
@@ -71,6 +72,12 @@ def peak_memory() -> int:
     if sys.platform != "darwin":
         return peak * 1024
     return max(peak, mx.get_peak_memory()) if (mx := sys.modules.get("mlx.core")) else peak
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what a load has freed, and it would count against the budget for good."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def wire(*models: "nn.Module") -> None:

@@ -13,6 +13,7 @@ import anvil_mlx
 from anvil_mlx.cache.paged import PagedCache
 from anvil_mlx.cpu_kernels import attention_steps, decoder, weights
 from anvil_mlx.cpu_kernels.pool import Pool
+from anvil_mlx.cpu_kernels.target import UNSIGNED_MAX
 from anvil_mlx.kernels import Buffers
 from anvil_mlx.native.runner import Feed
 from anvil_mlx.turboquant import pages
@@ -75,6 +76,8 @@ def attend_in_steps(spec, query_rows, rows, steps, pool, allocate):
     ],
 )
 def test_attention_and_encoding(type_k, type_v, dim, group, qjl, tolerance, pool, guarded):
+    if tolerance > 1e-3 and UNSIGNED_MAX == 127:  # in simulation, a bit less is 1.6 times the noise
+        tolerance *= 1.6
     steps = [1, 2, 3, 87, 1, 1, 1, 192, 60, 8, 192, 57, 8, 1]
     spec, length = random_spec(type_k, type_v, dim, qjl=qjl), sum(steps)
     rows = random_rows(2, length, dim, 1, centre=0.5), random_rows(2, length, dim, 2)

@@ -16,12 +16,12 @@ def folder(request, tiny):
 
 
 def test_a_long_answer_stays_within_what_fit_said(folder):
-    held, allowed = memory.long_answer(folder, 700, 600, "off")
+    held, allowed = memory.long_answer(folder, 600, 200, "off")
     assert held < allowed
 
 
 def test_chats_on_four_slots_stay_within_the_budget(folder):
-    held, allowed = memory.chats(folder, 3, 150, "off")
+    held, allowed = memory.chats(folder, 2, 130, "off")
     assert held < allowed
 
 

@@ -195,7 +195,7 @@ def echo(tokens):
 
 
 def test_soak(tiny):
-    """2,000 requests from 16 clients. An injected failure also ends those in the same step."""
+    """2,000 requests from 16 clients. An injected failure ends only its own request."""
 
     def client(server, seed, count):
         draw, own, statuses = random.Random(seed), Clients(server.url), []
@@ -212,16 +212,10 @@ def test_soak(tiny):
             elif kind < 0.5:
                 frames = own.frames("/v1/messages", messages=[{"role": "user", "content": text}])
                 said = "".join(frame.get("delta", {}).get("text", "") for frame in frames)
-                statuses.append(frames[-1]["type"] == "message_stop")
-                assert said == text if statuses[-1] else text.startswith(said)
+                statuses.append(frames[-1]["type"] == "message_stop" and said == text)
             else:
                 reply = own.chat(text)
-                statuses.append(reply.status_code == 200)
-                assert (
-                    reply.json()["choices"][0]["message"]["content"] == text
-                    if statuses[-1]
-                    else reply.status_code == 500
-                )
+                statuses.append(reply.json()["choices"][0]["message"]["content"] == text)
         own.http.close()
         return statuses
 
@@ -239,7 +233,7 @@ def test_soak(tiny):
     with serving(scripted_engine(tiny(), echo, slots=4, ctx=512), slots=4) as server:
         _, memory_before, threads_before = burst(server, 0, 25)
         statuses, memory, threads = burst(server, 16, 100)
-    assert sum(statuses) > 0.95 * len(statuses) > 1200
+    assert sum(statuses) == len(statuses) > 1200
     assert memory - memory_before < 40 * 2**20
     assert threads <= threads_before + 16
 

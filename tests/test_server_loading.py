@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from anvil_mlx import AnvilError
+from anvil_mlx.chat.cancellation import Cancellation, Cancelled, current_cancellation
 from anvil_mlx.server import models as module
-from anvil_mlx.server.failures import HttpError
 from anvil_mlx.store import catalog
 
 from .support.server import wait_until
@@ -36,13 +36,14 @@ def rig(tiny, monkeypatch):
             raise AnvilError("It cannot load.")
         return SimpleNamespace(info=SimpleNamespace(ctx=9), close=lambda: events.append(f"-{name}"))
 
-    def use(name, *cancelled):
-        with models.using(name, *cancelled) as served:
+    def use(name, cancellation=None):
+        current_cancellation.set(cancellation)
+        with models.using(name) as served:
             return served.name
 
-    def queue(name, *cancelled):
+    def queue(name, cancellation=None):
         waiting = len(models._queue)
-        future = pool.submit(use, name, *cancelled)
+        future = pool.submit(use, name, cancellation)
         wait_until(lambda: len(models._queue) > waiting)
         return future
 
@@ -69,14 +70,14 @@ def test_models_load_in_turn_and_once_for_all_that_wait(rig):
 
 
 def test_a_request_that_leaves_unloads_nothing_and_holds_up_nobody(rig):
-    left = threading.Event()
+    left = Cancellation()
     with rig.models.using("a"):
-        leaver = rig.queue("b", left.is_set)
+        leaver = rig.queue("b", left)
         wait_until(lambda: rig.models.loaded["a"].leaving)
         behind = rig.queue("a")
-        left.set()
+        left.cancel()
         assert behind.result(30) == "a"
-        assert isinstance(leaver.exception(30), HttpError)
+        assert isinstance(leaver.exception(30), Cancelled)
     assert rig.events == ["+a"]
 
 

@@ -158,6 +158,17 @@ def test_an_entry_saved_by_a_windows_editor_opens(own_model, anvil_home):
     assert registry.get("own").flags == {"ctx": 2048, "type_k": "turbo3"}
 
 
+def test_text_saved_with_bytes_that_are_not_utf8_opens(own_model, anvil_home):
+    catalog.add(own_model, "own")
+    entry = {
+        "version": 1,
+        "path": str(own_model),
+        "flags": {"system": "é\udcff", "stop": ["\udcfe"]},
+    }
+    (anvil_home / "models" / "own.json").write_text(json.dumps(entry))
+    assert registry.get("own").flags == {"system": "é\\xff", "stop": ("\\xfe",)}
+
+
 def test_a_full_disk_loses_no_saved_flags(own_model, anvil_home, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")

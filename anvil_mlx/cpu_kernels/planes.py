@@ -2,7 +2,8 @@
 
 A plane is first unpacked into a *matrix* that stays in the L1 cache while every query row of the
 tile uses it. Up to 5 bits, levels and rows are rounded to bytes and meet in integer dot products,
-four to a lane: that adds under 1% of noise to codes that have 5% or more. Finer types use floats.
+four to a lane. That adds about 1% of noise to codes that have 5% or more, and about 2% where an
+unsigned byte has only 7 bits (AVX2, NEON). Finer types use floats.
 """
 
 from collections.abc import Sequence

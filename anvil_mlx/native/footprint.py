@@ -15,10 +15,12 @@ from ..turboquant.layout import PAGE
 from .anatomy import Anatomy, FullAttention
 from .runner import CacheSettings
 
-# Python, MLX, transformers and a tokenizer, measured on Linux with SmolLM2.
+# Python, MLX and transformers, measured on Linux with SmolLM2.
 _RUNTIME_BYTES = 105 * 2**20
 _NUMBA_BYTES = 95 * 2**20
-_BYTES_PER_VOCABULARY_ENTRY = 1000
+# The tokenizer, and llguidance's, which a schema or logprobs build. Until then, a first start's
+# measurements have its room.
+_BYTES_PER_VOCABULARY_ENTRY = 1000 + 1100
 # A snapshot of layers that cannot rewind is a whole copy of them: 0.8 GB on Gemma 4 31B.
 _SNAPSHOTS = range(2, 7)  # that a sequence may hold
 _SNAPSHOT_SHARE = 0.05  # of the model's own memory, that they may take beyond the fewest

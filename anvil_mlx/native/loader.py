@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import mlx.nn as nn
 
-from ..budget import usable_cores, wire
+from ..budget import release_freed_memory, usable_cores, wire
 from ..derived.keys import key
 from ..errors import OptionError
 from ..options import ModelOptions
@@ -103,6 +103,7 @@ def load(
     ctx = plan.checked_ctx(options.ctx)
     _remark_on_context(ctx, files, plan, options)
     runner.new_cache(settings)  # compiles its kernels now, and not in the first request
+    release_freed_memory()
     drafts = blueprint.drafts
     return LoadedModel(
         name=name,
@@ -165,11 +166,11 @@ def _make_runner(model: nn.Module, blueprint: Blueprint, options: ModelOptions) 
         log.warning(
             "Using the reference ops, which are slow. No CPU kernels: %s.", blueprint.obstacle
         )
-    if options.wire:
-        wire(blueprint.weights)
     reading.materialise(model, blueprint.bits)
     if head := blueprint.drafts.head:
         reading.materialise(head.module, blueprint.bits)
+    if options.wire:
+        wire(model, *([head.module] if head else []))
     return MlxRunner(
         model, blueprint.anatomy, MlxKernelChoice(blueprint.attention, options.kernels), head
     )

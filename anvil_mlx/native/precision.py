@@ -131,8 +131,8 @@ class PrecisionCheck:
         """One pass serves every setting. All its logits would take half a gigabyte."""
         kept = []
         for row in self._predictions(self._runner.new_cache(EXACT), "an exact cache"):
-            ids = np.argpartition(-row, min(_KEPT_TOKENS, len(row) - 1))[:_KEPT_TOKENS].copy()
-            kept.append((ids, _with_rest(row, ids)))
+            ids = np.argpartition(-row, min(_KEPT_TOKENS, len(row) - 1))[:_KEPT_TOKENS]
+            kept.append((ids.astype(np.int32), _with_rest(row, ids).astype(np.float32)))
         return kept
 
     def _predictions(self, cache: SequenceCache, what: str) -> Iterator[NDArray]:

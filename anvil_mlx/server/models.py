@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..budget import memory_budget
+from ..chat.cancellation import check_cancelled
 from ..chat.messages import Message
 from ..chat.template import ChatTemplate
 from ..chat.wishes import Wishes, wishes_from
@@ -20,7 +21,7 @@ from ..fitting import fit
 from ..options import ModelOptions, build, options_of, overlay
 from ..routing import open_engine
 from ..store import catalog, lookup, registry
-from .failures import CLIENT_GONE, HttpError
+from .failures import HttpError
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,6 @@ class Served:
 @dataclass(eq=False)
 class _Request:
     name: str
-    cancelled: Callable[[], bool]
     served: Served | None = None
     error: Exception | None = None
 
@@ -91,9 +91,9 @@ class Models:
         return [self._only.name] if self._only else registry.names()
 
     @contextmanager
-    def using(self, asked: str, cancelled: Callable[[], bool] = lambda: False) -> Iterator[Served]:
-        """A request that is `cancelled` while it waits leaves the queue, and unloads nothing."""
-        served = self._acquire(_Request(self.name_for(asked), cancelled))
+    def using(self, asked: str) -> Iterator[Served]:
+        """A request that is cancelled while it waits leaves the queue, and unloads nothing."""
+        served = self._acquire(_Request(self.name_for(asked)))
         try:
             yield served
         finally:
@@ -141,17 +141,14 @@ class Models:
 
     def _wait(self, request: _Request, ready: Callable[[], bool]) -> None:
         while not request.served:
-            if request.cancelled():
-                raise HttpError(CLIENT_GONE, "The request was cancelled before its model loaded.")
+            check_cancelled()
             if self._changed.wait_for(ready, _POLL_SECONDS):
                 return
 
     def _load_for_all(self, first: _Request) -> None:
         try:
             served = self._load(first)
-        except HttpError:  # it was cancelled, and the next in the queue takes over
-            raise
-        except Exception as error:
+        except Exception as error:  # if it is cancelled, the next in the queue takes over
             with self._changed:
                 for request in self._queue:
                     if request.name == first.name:

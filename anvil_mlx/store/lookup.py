@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import AnvilError
+from ..home import user_path
 from . import gguf_choice, hub_cache, open_files, registry, repo_names
 from .gguf_model import is_gguf, shard_names
 from .registry import Entry
@@ -62,7 +63,7 @@ def as_name(text: str) -> str:
 
 
 def expanded(path: str | Path) -> Path:
-    return Path(os.path.expanduser(path) if "\0" not in str(path) else path)  # noqa: PTH111
+    return Path(path) if "\0" in str(path) else user_path(path)
 
 
 def absolute(path: Path) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import AnvilError
-from ..home import home, write_atomically
+from ..home import home, readable, write_atomically
 from ..options import ALL_GROUPS, overlay, parse_options
 from .files import read_each, read_json_object
 
@@ -80,13 +80,23 @@ def get(name: str) -> Entry:
         Path(entry.path), Path(entry.repo or "")  # each must be text
         if not isinstance(entry.downloaded, bool):
             raise AnvilError("downloaded is not true or false.")
-        return replace(entry, flags=parse_options(entry.flags, *ALL_GROUPS))
-    except (AnvilError, AttributeError, KeyError, TypeError) as error:
+        # Format 1 may hold a --system or --stop with bytes that are not UTF-8.
+        flags = {
+            key: _spelled(v) if key in ("system", "stop") else v for key, v in entry.flags.items()
+        }
+        return replace(entry, flags=parse_options(flags, *ALL_GROUPS))
+    except (AnvilError, AttributeError, KeyError, TypeError, UnicodeError) as error:
         cause = f"it has no {error}." if isinstance(error, KeyError) else error
         raise DamagedEntryError(
             f"The registry entry {file} is damaged: {cause}\n"
             f"Mend it, or drop it with `anvil rm {name}`."
         ) from None
+
+
+def _spelled(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_spelled, value))
+    return readable(value) if isinstance(value, str) else value
 
 
 def scan() -> tuple[list[Entry], list[AnvilError]]:

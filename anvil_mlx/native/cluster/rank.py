@@ -21,7 +21,6 @@ from ...options import ModelOptions
 from ...store import open_files
 from .. import calibration, reading
 from ..anatomy import examine
-from ..footprint import weight_bytes
 from ..kernel_choice import MlxKernelChoice
 from ..mlx_runner import MlxRunner
 from ..runner import CacheSettings, Feed
@@ -53,9 +52,9 @@ class Rank:
         self._model = model = reading.read_model(self._files, self._options)
         sharding.cut(model, method, self._group, bits)
         self._anatomy = anatomy = replace(examine(model), batches=batches)
-        if self._options.wire:
-            wire(weight_bytes(model))
         reading.materialise(model, None)
+        if self._options.wire:
+            wire(model)
         kernels = MlxKernelChoice(anatomy.paged.values(), self._options.kernels)
         self._runner = MlxRunner(model, anatomy, kernels)
 
