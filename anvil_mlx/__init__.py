@@ -6,8 +6,14 @@ from typing import TYPE_CHECKING, Any
 from .errors import AnvilError, ContextOverflowError, OptionError
 
 if TYPE_CHECKING:
-    from .api import GenerationResponse, generate, load, make_prompt_cache, stream_generate
-    from .fitting import FitReport, fit
+    from .api.fitting import FitReport, fit
+    from .api.generation import (
+        GenerationResponse,
+        generate,
+        load,
+        make_prompt_cache,
+        stream_generate,
+    )
 
 __all__ = [
     "AnvilError",
@@ -25,6 +31,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        module = ".fitting" if name in ("fit", "FitReport") else ".api"
+        module = ".api.fitting" if name in ("fit", "FitReport") else ".api.generation"
         return getattr(import_module(module, __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

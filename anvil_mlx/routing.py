@@ -5,10 +5,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from .budget import metal_working_set
 from .engine import Engine
 from .errors import AnvilError, OptionError
 from .fallback import builds, devices
+from .memory.budget import metal_working_set
 from .options import ModelOptions
 from .store import open_files
 from .store.files import ModelFiles
@@ -72,7 +72,7 @@ def open_engine(path: Path, options: ModelOptions, slots: int = 1) -> Engine:
     if route.engine != "native":
         return open_llama_cpp(files, route, options, slots)
     from .native.engine import ThreadedEngine
-    from .native.loader import load
+    from .native.loading.loader import load
 
     return ThreadedEngine(lambda: load(files, options, reason=route.reason), slots)
 

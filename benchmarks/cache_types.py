@@ -7,8 +7,8 @@ import numpy as np
 from anvil_mlx.cache_types import TYPE_BITS
 from anvil_mlx.cpu_kernels.attention_steps import LoneAttention
 from anvil_mlx.cpu_kernels.pool import Pool
-from anvil_mlx.kernels import LayerSpec
-from anvil_mlx.synthetic import random_window
+from anvil_mlx.kernels.interface import LayerSpec
+from anvil_mlx.kernels.synthetic import random_window
 from anvil_mlx.turboquant.layout import PageFormat
 
 HEAD_SIZES = 64, 80, 128, 256

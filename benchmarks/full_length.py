@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import anvil_mlx
-from anvil_mlx.budget import peak_memory
-from anvil_mlx.kernels import exact_shift
+from anvil_mlx.kernels.interface import exact_shift
+from anvil_mlx.memory.budget import peak_memory
 from anvil_mlx.turboquant import pages
 from anvil_mlx.turboquant.layout import HEAD, PAGE
 from tests.support import tiny_models

@@ -13,7 +13,7 @@ import mlx.core as mx
 
 import anvil_mlx
 from anvil_mlx.engine import Request, Text
-from anvil_mlx.native import footprint
+from anvil_mlx.native.backends import memory_estimate
 from anvil_mlx.native.engine import NativeEngine
 from tests.support import tiny_models
 
@@ -42,7 +42,7 @@ class Watch:
         loaded.tokenizer.eos_token_ids = ()
         self.engine = NativeEngine(loaded, slots)
         # What the plan sets aside for Python and its libraries is not MLX's to use.
-        self.runtime = footprint.runtime_bytes(loaded.anatomy)
+        self.runtime = memory_estimate.runtime_bytes(loaded.anatomy)
 
     def answers(self, requests):
         limit, answers = mx.set_cache_limit(4 << 30), []

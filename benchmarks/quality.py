@@ -13,9 +13,9 @@ import llama_cpp
 import numpy as np
 
 from anvil_mlx import load
-from anvil_mlx.bench import gguf_export
 from anvil_mlx.cache_types import PRESETS
-from anvil_mlx.native.runner import CacheSettings, all_logits
+from anvil_mlx.native.runners.base import CacheSettings, all_logits
+from anvil_mlx.tools.bench import gguf_export
 
 TOKENS = 2048  # the second half is scored
 SETTINGS = {

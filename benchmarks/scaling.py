@@ -14,14 +14,14 @@ from pathlib import Path
 
 import numpy as np
 
-from anvil_mlx.cache.paged import PagedCache
-from anvil_mlx.evaluation import default_text
-from anvil_mlx.native.disk_prefixes import DiskPrefixes
-from anvil_mlx.native.prefixes import Prefix
+from anvil_mlx.decoding.sampling import Sampler
+from anvil_mlx.kv_cache.paged import PagedCache
+from anvil_mlx.native.prefix_cache.disk import DiskPrefixes
+from anvil_mlx.native.prefix_cache.memory import Prefix
 from anvil_mlx.options import Sampling
-from anvil_mlx.sampling import Sampler
 from anvil_mlx.store import catalog
 from anvil_mlx.store.chats import Chat
+from anvil_mlx.tools.evaluation import default_text
 from tests.support.command import ANVIL
 from tests.support.oracles import random_spec
 from tests.support.scripted import scripted_engine

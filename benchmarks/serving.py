@@ -13,8 +13,8 @@ import llama_cpp
 import numpy as np
 
 from anvil_mlx import load, stream_generate
-from anvil_mlx.bench import gguf_export
-from anvil_mlx.evaluation import default_text
+from anvil_mlx.tools.bench import gguf_export
+from anvil_mlx.tools.evaluation import default_text
 from tests.support.server import anvil_serve
 
 TOKENS = 400

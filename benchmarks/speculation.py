@@ -6,7 +6,7 @@ import textwrap
 from statistics import median
 
 from anvil_mlx import load, stream_generate
-from anvil_mlx.native.calibration import sample_text
+from anvil_mlx.native.calibration.key_profiles import sample_text
 
 CODE = inspect.getsource(textwrap.TextWrapper._handle_long_word)
 PROMPTS = {

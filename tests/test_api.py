@@ -77,7 +77,9 @@ def test_bad_requests(tiny, prompt, options, cause):
 
 
 def test_the_light_layers_import_no_mlx():
-    modules = "anvil_mlx.turboquant, anvil_mlx.chat.conversation, anvil_mlx.api, anvil_tui.cli"
+    modules = (
+        "anvil_mlx.turboquant, anvil_mlx.chat.conversation, anvil_mlx.api.generation, anvil_tui.cli"
+    )
     check = (
         f"import sys, {modules}; assert not {{'mlx', 'numba', 'transformers'}} & set(sys.modules)"
     )

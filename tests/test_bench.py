@@ -6,14 +6,14 @@ import pytest
 
 from anvil_mlx import AnvilError
 from anvil_mlx.activity import Activity, live_state
-from anvil_mlx.bench import chip, results
-from anvil_mlx.bench.attention import time_attention
-from anvil_mlx.bench.results import Run, Timing
-from anvil_mlx.bench.suite import Suite
 from anvil_mlx.engine import Slot
 from anvil_mlx.fallback import devices
 from anvil_mlx.options import ModelOptions, parse_options
 from anvil_mlx.store import catalog, registry
+from anvil_mlx.tools.bench import chip, results
+from anvil_mlx.tools.bench.attention import time_attention
+from anvil_mlx.tools.bench.results import Run, Timing
+from anvil_mlx.tools.bench.suite import Suite
 from anvil_tui import cli
 from anvil_tui.apps import DashboardApp
 from anvil_tui.live import fetch_state

@@ -9,11 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anvil_mlx import AnvilError, reference_kernels
-from anvil_mlx.cache.mlx_layer import MlxLayerCache
-from anvil_mlx.cache.sizes import layer_bytes
+from anvil_mlx import AnvilError
 from anvil_mlx.cache_types import TYPE_BITS
-from anvil_mlx.reference_kernels import ReferenceKernels
+from anvil_mlx.kernels import reference
+from anvil_mlx.kernels.reference import ReferenceKernels
+from anvil_mlx.kv_cache.mlx_layer import MlxLayerCache
+from anvil_mlx.kv_cache.sizes import layer_bytes
 from anvil_mlx.turboquant import pages
 
 from .support import oracles
@@ -59,7 +60,7 @@ def test_what_a_query_sees_depends_only_on_its_position(steps):
 
 
 def test_many_blocks_and_sinks(monkeypatch):
-    monkeypatch.setattr(reference_kernels, "BLOCK_PAGES", 2)
+    monkeypatch.setattr(reference, "BLOCK_PAGES", 2)
     assert Layer().feed(560).error(20, sinks=mx.array([0.0, 3.0, -2.0, 8.0])) < 1e-5
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anvil_mlx.cache_types import TYPE_BITS
-from anvil_mlx.kernels import LayerSpec
+from anvil_mlx.kernels.interface import LayerSpec
 from anvil_mlx.turboquant import codebook, dequantize, fwht, packing, pages, quantize
 from anvil_mlx.turboquant.layout import PageFormat
 from anvil_mlx.turboquant.shaping import Shaping

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import anvil_mlx
-from anvil_mlx.cache.paged import PagedCache
 from anvil_mlx.cpu_kernels import attention_steps, decoder, weights
 from anvil_mlx.cpu_kernels.pool import Pool
 from anvil_mlx.cpu_kernels.target import UNSIGNED_MAX
-from anvil_mlx.kernels import Buffers
-from anvil_mlx.native.runner import Feed
+from anvil_mlx.kernels.interface import Buffers
+from anvil_mlx.kv_cache.paged import PagedCache
+from anvil_mlx.native.runners.base import Feed
 from anvil_mlx.turboquant import pages
 
 from .support import oracles

@@ -14,10 +14,10 @@ from anvil_mlx.chat.conversation import Conversation
 from anvil_mlx.chat.events import Content, Finished
 from anvil_mlx.chat.stops import Scanner
 from anvil_mlx.chat.template import ChatTemplate
+from anvil_mlx.decoding.sampling import Sampler
 from anvil_mlx.engine import Prefill, Request, Text
 from anvil_mlx.options import ModelOptions, Sampling
 from anvil_mlx.routing import open_engine
-from anvil_mlx.sampling import Sampler
 
 from .support.scripted import replies, scripted_engine
 from .support.tiny_models import (

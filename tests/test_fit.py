@@ -12,9 +12,10 @@ import mlx.nn as nn
 import pytest
 
 import anvil_mlx
-from anvil_mlx import budget, fit
-from anvil_mlx.native import loader
-from anvil_mlx.plan import MemoryBudgetError
+from anvil_mlx import fit
+from anvil_mlx.memory import budget
+from anvil_mlx.memory.plan import MemoryBudgetError
+from anvil_mlx.native.loading import loader
 from anvil_mlx.store import catalog
 
 from .support.command import refusal, report, succeeds

@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anvil_mlx import generate, load, routing
-from anvil_mlx.bench.contenders import LlamaCpp
 from anvil_mlx.errors import AnvilError
 from anvil_mlx.gguf_import import blocks, tokenizer
-from anvil_mlx.native.calibration import sample_text
+from anvil_mlx.native.calibration.key_profiles import sample_text
 from anvil_mlx.options import ModelOptions
 from anvil_mlx.store.gguf_header import read_header
 from anvil_mlx.store.gguf_model import GgufModel
+from anvil_mlx.tools.bench.contenders import LlamaCpp
 
 from .support import ggufs
 from .support.command import refusal, report, succeeds

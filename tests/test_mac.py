@@ -8,15 +8,16 @@ import mlx.core as mx
 import pytest
 
 import anvil_mlx
-from anvil_mlx import budget, routing
+from anvil_mlx import routing
 from anvil_mlx.activity import Activity, live_state
-from anvil_mlx.bench import chip
-from anvil_mlx.diagnosis import diagnose
 from anvil_mlx.engine import Request
 from anvil_mlx.fallback import builds, devices
+from anvil_mlx.memory import budget
 from anvil_mlx.metal_kernels import selfcheck
 from anvil_mlx.options import ModelOptions
 from anvil_mlx.store import open_files
+from anvil_mlx.tools.bench import chip
+from anvil_mlx.tools.diagnosis import diagnose
 from anvil_tui.apps import DashboardApp
 
 from .support import ggufs

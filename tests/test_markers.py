@@ -14,9 +14,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from anvil_mlx.chat.answer import Answer
 from anvil_mlx.chat.events import Arguments, ToolCall
+from anvil_mlx.chat.params import Wishes
 from anvil_mlx.chat.template import ChatTemplate
 from anvil_mlx.chat.tool_formats import Tool
-from anvil_mlx.chat.wishes import Wishes
 
 from .support import ggufs, templates
 from .support.scripted import scripted_engine

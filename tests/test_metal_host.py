@@ -4,8 +4,8 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models import gated_delta
 
+from anvil_mlx.kernels.synthetic import random_window
 from anvil_mlx.metal_kernels.device import MetalKernels
-from anvil_mlx.synthetic import random_window
 
 from .metal_host import CompileError, KernelFaultError
 from .support.oracles import random_spec, relative_error

@@ -11,15 +11,15 @@ import pytest
 from allpairspy import AllPairs
 
 import anvil_mlx
-from anvil_mlx.cache.mlx_layer import MlxLayerCache
 from anvil_mlx.cache_types import TYPE_BITS
-from anvil_mlx.diagnosis import diagnose
+from anvil_mlx.kernels.reference import ReferenceKernels
+from anvil_mlx.kernels.synthetic import random_window
+from anvil_mlx.kv_cache.mlx_layer import MlxLayerCache
 from anvil_mlx.metal_kernels import device, selfcheck, sources
 from anvil_mlx.metal_kernels.device import MetalKernels
 from anvil_mlx.metal_kernels.flash import tile_rows
 from anvil_mlx.options import ModelOptions
-from anvil_mlx.reference_kernels import ReferenceKernels
-from anvil_mlx.synthetic import random_window
+from anvil_mlx.tools.diagnosis import diagnose
 from anvil_mlx.turboquant import pages
 from anvil_mlx.turboquant.layout import PageFormat
 from anvil_mlx.turboquant.shaping import Shaping

@@ -10,10 +10,10 @@ from mlx_lm.models import base, llama
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 import anvil_mlx
-from anvil_mlx.cache.paged import PagedCache
-from anvil_mlx.native import calibration
-from anvil_mlx.native.runner import EXACT
-from anvil_mlx.reference_kernels import ReferenceKernels
+from anvil_mlx.kernels.reference import ReferenceKernels
+from anvil_mlx.kv_cache.paged import PagedCache
+from anvil_mlx.native.calibration import key_profiles
+from anvil_mlx.native.runners.base import EXACT
 from anvil_mlx.turboquant import pages
 from anvil_mlx.turboquant.shaping import Shaping
 
@@ -109,7 +109,7 @@ def test_calibration_is_the_same_on_both_runners_and_is_kept(tiny, monkeypatch):
         np.testing.assert_allclose(on_mlx[layer], (balance, emphasis), rtol=2e-3)
         np.testing.assert_allclose(balance[:, :16], balance[:, 16:], rtol=1e-5)  # RoPE's pairs
         assert balance.std() > 0.02
-    monkeypatch.delattr(calibration, "measure")
+    monkeypatch.delattr(key_profiles, "measure")
     assert anvil_mlx.load(folder)[0].loaded.runner.profiles.keys() == on_cpu.keys()
 
 

@@ -14,7 +14,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 import anvil_mlx
 from anvil_mlx.chat.attachments import attach
 from anvil_mlx.home import home
-from anvil_mlx.native import reading
+from anvil_mlx.native.mlx_lm_adapter import checkpoint
 from anvil_mlx.options import ALL_GROUPS, ModelOptions, parse_options
 from anvil_mlx.store import open_files
 
@@ -26,9 +26,9 @@ NAMES += [LATIN] if sys.platform == "linux" else []  # macOS has no such names
 
 
 def logits(folder, adapter=None):
-    model = reading.read_model(open_files(folder), ModelOptions())
+    model = checkpoint.read_model(open_files(folder), ModelOptions())
     if adapter:
-        reading.fuse_adapter(model, adapter)
+        checkpoint.fuse_adapter(model, adapter)
     return model(mx.array([[1, 2, 3]])).tolist()
 
 
@@ -40,13 +40,13 @@ def test_a_model_an_adapter_and_an_attachment(name, tiny, tmp_path, monkeypatch)
     files = open_files(folder)
     files.check()
     assert logits(folder) == logits(tiny())
-    assert reading.read_tokenizer(files, False, {}).encode("hi") == [104, 105]
-    assert reading.tensors(files).keys() == reading.tensors(open_files(tiny())).keys()
+    assert checkpoint.read_tokenizer(files, False, {}).encode("hi") == [104, 105]
+    assert checkpoint.tensors(files).keys() == checkpoint.tensors(open_files(tiny())).keys()
     assert files.name == folder.name.replace(LATIN, "caf\\xe9")
     assert f'name="{files.name}/config.json"' in attach(folder).text
 
     lora = {"num_layers": 1, "lora_parameters": {"rank": 2, "scale": 9.0, "dropout": 0.0}}
-    model = reading.read_model(files, ModelOptions())
+    model = checkpoint.read_model(files, ModelOptions())
     linear_to_lora_layers(model, *lora.values())
     own = {key: w + 0.1 for key, w in tree_flatten(model.parameters()) if "lora" in key}
     mx.save_safetensors("adapters.safetensors", own)

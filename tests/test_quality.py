@@ -12,15 +12,15 @@ import pytest
 from mlx_lm.models.cache import QuantizedKVCache
 
 import anvil_mlx
-from anvil_mlx import evaluation
 from anvil_mlx.derived import entries, upkeep
 from anvil_mlx.metal_kernels import selfcheck
-from anvil_mlx.native import precision
-from anvil_mlx.native.baselines import BASELINES
-from anvil_mlx.native.blueprint import Blueprint
-from anvil_mlx.native.cpu_runner import CpuRunner
-from anvil_mlx.native.divergence import compare
-from anvil_mlx.native.runner import EXACT, CacheSettings
+from anvil_mlx.native.calibration import auto_preset
+from anvil_mlx.native.calibration.divergence import compare
+from anvil_mlx.native.loading.load_plan import Blueprint
+from anvil_mlx.native.runners.base import EXACT, CacheSettings
+from anvil_mlx.native.runners.cpu_runner import CpuRunner
+from anvil_mlx.tools import evaluation
+from anvil_mlx.tools.baselines import BASELINES
 from anvil_mlx.turboquant import pages
 from anvil_mlx.turboquant.layout import PageFormat
 
@@ -46,7 +46,7 @@ def test_auto_keeps_recommended_on_smollm_and_measures_once(smollm, caplog, monk
         info = anvil_mlx.load(smollm, kernels="cpu")[0].info
     assert (info.type_k, info.type_v) == ("turbo4", "turbo3")
     assert "auto chose turbo4/turbo3: it loses little" in caplog.text
-    monkeypatch.delattr(precision, "predictions")
+    monkeypatch.delattr(auto_preset, "predictions")
     assert anvil_mlx.load(smollm, kernels="cpu")[0].info == info
 
 
@@ -60,7 +60,7 @@ def test_auto_steps_up_on_a_sensitive_model_and_fit_knows(sensitive, caplog):
         feed(model, tokens, anvil_mlx.make_prompt_cache(model, preset=p), [400])[200:]
         for p in ("off", None)
     )
-    assert kl_divergence(exact, chosen) < 1.5 * precision.BUDGET
+    assert kl_divergence(exact, chosen) < 1.5 * auto_preset.BUDGET
 
 
 def test_a_harmful_setting_is_obeyed_with_its_measured_loss(sensitive, caplog):
@@ -70,7 +70,7 @@ def test_a_harmful_setting_is_obeyed_with_its_measured_loss(sensitive, caplog):
 
 def test_auto_measures_however_slow_the_model_with_one_exact_pass(sensitive, monkeypatch, caplog):
     clock, made, new_cache = itertools.count(0, 100), [], CpuRunner.new_cache
-    monkeypatch.setattr(precision, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(auto_preset, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     monkeypatch.setattr(CpuRunner, "new_cache", lambda r, s: made.append(s) or new_cache(r, s))
     with caplog.at_level(logging.INFO):
         info = anvil_mlx.load(sensitive)[0].info
@@ -103,14 +103,14 @@ def test_auto_allows_for_a_models_own_noise(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(Blueprint, "too_slow_to_measure", False)
     loaded = anvil_mlx.load(folder)[0].loaded
     assert loaded.settings.compressed
-    caches = map(loaded.runner.new_cache, (EXACT, CacheSettings(*precision.LADDER[-1])))
+    caches = map(loaded.runner.new_cache, (EXACT, CacheSettings(*auto_preset.LADDER[-1])))
     finest = compare(loaded.runner, random_tokens(300), list(caches), 100)[1]
-    assert finest.divergence.mean() > precision.BUDGET
+    assert finest.divergence.mean() > auto_preset.BUDGET
 
 
 def test_on_metal_auto_measures_through_the_decoding_kernels(host, tiny, monkeypatch):
     host.mode = "fast"
-    monkeypatch.setattr(precision, "_SAMPLE_TOKENS", 64)
+    monkeypatch.setattr(auto_preset, "_SAMPLE_TOKENS", 64)
     monkeypatch.setattr(selfcheck, "verdict", lambda _: selfcheck.Verdict(None))
     assert anvil_mlx.load(tiny(), kernels="metal")[0].info.type_k == "turbo4"
     assert any(launch.name.startswith("anvil_packed") for launch in host.launches)

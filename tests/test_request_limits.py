@@ -22,8 +22,8 @@ from pydantic import ValidationError
 from anvil_mlx.chat import template
 from anvil_mlx.chat.messages import tidy
 from anvil_mlx.chat.template import ChatTemplate
+from anvil_mlx.decoding.grammar import compile_schema
 from anvil_mlx.errors import AnvilError, ContextOverflowError
-from anvil_mlx.grammar import compile_schema
 from anvil_mlx.server import bodies
 from anvil_mlx.server.app import DIALECTS
 from anvil_mlx.server.failures import HttpError

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 
 import anvil_mlx
 from anvil_mlx.engine import Request, Text
-from anvil_mlx.native import speculation
-from anvil_mlx.native.drafters.lookup import Lookup
 from anvil_mlx.native.engine import NativeEngine
-from anvil_mlx.native.runner import all_logits
+from anvil_mlx.native.runners.base import all_logits
 from anvil_mlx.native.sequence import Sequence
-from anvil_mlx.native.speculation import Prospect, Speculator
+from anvil_mlx.native.speculation import speculator
+from anvil_mlx.native.speculation.lookup import Lookup
+from anvil_mlx.native.speculation.speculator import Prospect, Speculator
 from anvil_mlx.options import Sampling
 
 from .support import tiny_models
@@ -148,7 +148,7 @@ def timed_script(tiny, monkeypatch):
 
     def run(script, row_cost, prompt, count):
         clock, calls = SimpleNamespace(now=1.0), []
-        monkeypatch.setattr(speculation.time, "perf_counter", lambda: clock.now)
+        monkeypatch.setattr(speculator.time, "perf_counter", lambda: clock.now)
 
         class Runner(ScriptedRunner):
             def forward(self, feeds):

@@ -7,8 +7,8 @@ from mlx_lm.utils import load_tokenizer
 from tokenizers import AddedToken, Tokenizer
 
 from anvil_mlx.chat import tokenizing
-from anvil_mlx.evaluation import default_text
 from anvil_mlx.native.vocabulary import Vocabulary
+from anvil_mlx.tools.evaluation import default_text
 
 CONTROLS = ["<|im_start|>", "<|im_end|>", "<greedy>"]
 PIECES = st.sampled_from([*CONTROLS, " ", "\n", "\n\n", "user", " the", "ré", "<|im_", "1"])

@@ -9,11 +9,11 @@ from .cancellation import check_cancelled
 from .events import ChatEvent, Content, Finished, Piece, Reasoning, ToolCall
 from .forced_calls import call_schema, parse_forced_call
 from .messages import Message
+from .params import Wishes
 from .parser import ReplyParser
 from .stops import Scanner
 from .template import ChatTemplate
 from .tokenizing import refuse_if_far_too_long
-from .wishes import Wishes
 
 
 class Answer:
@@ -51,7 +51,7 @@ class Answer:
         self._parser = parser or ReplyParser(None, False)
         self._schema_waits = schema_waits and wishes.schema is not None
         if wishes.schema is not None:
-            from ..grammar import compile_schema
+            from ..decoding.grammar import compile_schema
 
             compile_schema(wishes.schema)
         check_cancelled()

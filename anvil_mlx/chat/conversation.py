@@ -7,8 +7,8 @@ from typing import Any
 from ..engine import Engine
 from .answer import Answer
 from .messages import Message
+from .params import wishes_from
 from .template import ChatTemplate
-from .wishes import wishes_from
 
 
 class Conversation:

@@ -9,10 +9,10 @@ from typing import Any
 
 from ..errors import AnvilError
 from .events import Arguments, ToolCall
+from .params import Wishes
 from .reader import Parsing, Reader
 from .tool_formats import Emit, Tool, stream_json_object, stream_json_string
 from .tool_schemas import well_formed
-from .wishes import Wishes
 
 # With one of these, an object may have keys that its `properties` do not list.
 _MORE_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "const", "enum", "minProperties"}

@@ -24,19 +24,7 @@ from .tables import (
     page_at,
 )
 from .target import WIDE, from_half
-from .vector import (
-    F32,
-    I16,
-    I64,
-    LANES,
-    Pointer,
-    Value,
-    constant,
-    loop,
-    select,
-    when,
-    zeros,
-)
+from .vector import F32, I16, I64, LANES, Pointer, Value, constant, loop, select, when, zeros
 
 TILE_TOKENS = 16
 _ROWS_AT_ONCE = 3 if WIDE else 1

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels import CPU_CHUNK, LayerSpec, Window, exact_shift
+from ..kernels.interface import CPU_CHUNK, LayerSpec, Window, exact_shift
 from ..turboquant.layout import PAGE, TAIL
 from . import append, attention, encode
 from .compiler import address, allocate

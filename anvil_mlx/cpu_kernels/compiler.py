@@ -24,7 +24,7 @@ from ..derived.keys import key, source_key
 from .target import TARGET
 from .vector import F32, Pointer, Value, current_builder
 
-_SOURCE_KEY = source_key("cpu_kernels", "turboquant", "kernels.py", "cache_types.py")
+_SOURCE_KEY = source_key("cpu_kernels", "turboquant", "kernels", "cache_types.py")
 _TOOLS = sys.version, numba.__version__, llvmlite.__version__, np.__version__
 
 # (address of the arguments, tokens in the batch, task, tasks, thread)

@@ -8,17 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels import CPU_CHUNK, LayerSpec
+from ..kernels.interface import CPU_CHUNK, LayerSpec
 from . import matmul
-from .attention_steps import (
-    AttentionSteps,
-    Floats,
-    Plan,
-    PlannedStep,
-    Windows,
-    Work,
-    token_tasks,
-)
+from .attention_steps import AttentionSteps, Floats, Plan, PlannedStep, Windows, Work, token_tasks
 from .compiler import address, allocate, compiled
 from .matmul import ADD, STORE, SWIGLU
 from .pool import Pool

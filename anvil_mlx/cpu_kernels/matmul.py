@@ -12,7 +12,7 @@ import math
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
-from ..kernels import MAX_STEP
+from ..kernels.interface import MAX_STEP
 from .compiler import emitter, read_record, task
 from .maths import TINY, exp2, load_row, rms_gain, row_peak, row_sum
 from .target import TARGET, WIDE, dot_bytes, dot_words

@@ -24,14 +24,14 @@ from ..engine import (
     answer_limit,
 )
 from ..errors import EngineError
-from ..plan import Plan
+from ..memory.plan import Plan
 from .vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from ..grammar import Constraint
+    from ..decoding.grammar import Constraint
 
 Mask: TypeAlias = "NDArray[np.bool_]"  # (vocabulary,): the tokens that may come next
 
@@ -166,7 +166,7 @@ class LlamaCppEngine(ABC):
     def generate(self, request: Request) -> Run:
         if request.schema is None:
             return Run(self, request, None)
-        from ..grammar import Constraint
+        from ..decoding.grammar import Constraint
 
         constraint = Constraint(self.vocabulary.guidance, request.schema)
         constraint.allowed()  # some schemas fail only here

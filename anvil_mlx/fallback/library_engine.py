@@ -6,9 +6,9 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
+from ..decoding.sampling import Sampler, top_logprobs
 from ..engine import Prefill, Text
 from ..errors import AnvilError, EngineError
-from ..sampling import Sampler, top_logprobs
 from .engine import Drawn, Launch, LlamaCppEngine, Mask, Run
 
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ..budget import usable_cores
 from ..engine import EngineInfo
 from ..errors import OptionError
+from ..memory.budget import usable_cores
 from ..options import ModelOptions
 from ..store import catalog
 from ..store.gguf_model import GgufModel, is_gguf

@@ -12,9 +12,9 @@ import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from ..decoding.sampling import REPETITION_WINDOW
 from ..engine import Prefill, Text
 from ..errors import EngineError
-from ..sampling import REPETITION_WINDOW
 from .engine import Drawn, Launch, LlamaCppEngine, Mask, Run
 from .process import Json, ServerProcess
 from .slots import ServerSlot, ServerSlots

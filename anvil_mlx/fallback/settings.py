@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..budget import Budget, memory_budget
 from ..errors import OptionError
+from ..memory.budget import Budget, memory_budget
+from ..memory.plan import SMALLEST_CTX, UNSTATED_CTX, Plan, Sizes
 from ..options import ModelOptions
-from ..plan import SMALLEST_CTX, UNSTATED_CTX, Plan, Sizes
 from ..store.gguf_model import GgufModel
 from .builds import Build
 

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from ..affine import pack_codes
+from ..kernels.affine import pack_codes
 
 GROUP = 32
 Groups = tuple[NDArray, NDArray, NDArray]  # codes (n, 32), scales (n, 1), biases (n, 1)

@@ -25,7 +25,7 @@ from . import blocks, names, tokenizer
 
 log = logging.getLogger(__name__)
 
-_SOURCES = "gguf_import", "affine.py", "store/gguf_model.py", "store/gguf_header.py"
+_SOURCES = "gguf_import", "kernels/affine.py", "store/gguf_model.py", "store/gguf_header.py"
 _SLICE_BYTES = 2**21  # of a tensor, that are unpacked at a time
 _SPARE_DISK = 2**28
 

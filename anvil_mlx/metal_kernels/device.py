@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..kernels import MAX_STEP, Window
+from ..kernels.interface import MAX_STEP, Window
 from ..turboquant.layout import PageLayout
 from ..turboquant.shaping import Shaping
 from .flash import Flash, Launcher

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from ..kernels import Window
+from ..kernels.interface import Window
 from ..turboquant.arrays import Array
 from ..turboquant.layout import PAGE, PageFormat, PageLayout
 from ..turboquant.packing import RUN

@@ -14,15 +14,15 @@ import numpy as np
 
 from ..derived import entries
 from ..derived.keys import key, source_key
-from ..kernels import MAX_STEP, SPARSE_V_BUDGET, LayerSpec, Window
-from ..reference_kernels import ReferenceKernels
-from ..synthetic import random_window
+from ..kernels.interface import MAX_STEP, SPARSE_V_BUDGET, LayerSpec, Window
+from ..kernels.reference import ReferenceKernels
+from ..kernels.synthetic import random_window
 from ..turboquant import pages
 from ..turboquant.layout import PAGE, TAIL, PageFormat, PageLayout
 from ..turboquant.shaping import Shaping
 from .device import MetalKernels
 
-_SOURCES = "metal_kernels", "turboquant", "kernels.py", "reference_kernels.py", "synthetic.py"
+_SOURCES = "metal_kernels", "turboquant", "kernels"
 _TOLERANCE = 0.02  # bfloat16 rounds by 0.003; a wrong code or a lost page is far more
 _CHECKED_TOKENS = 10 * PAGE + TAIL + 2  # several splits, and a step that crosses into a new page
 _TIMED_TOKENS = 16384

@@ -12,13 +12,13 @@ import mlx.core as mx
 
 from ..derived.keys import key
 from ..engine import Done, EngineInfo, EngineStats, Event, Request, Text, ToolParser, answer_limit
-from .disk_prefixes import DiskPrefixes
-from .loader import LoadedModel
-from .prefixes import PrefixCache
-from .scheduler import CacheProvider, Scheduler
+from .loading.loader import LoadedModel
+from .prefix_cache.disk import DiskPrefixes
+from .prefix_cache.memory import PrefixCache
+from .scheduling.cache_manager import CacheManager
+from .scheduling.scheduler import CacheProvider, Scheduler
 from .sequence import Sequence
-from .speculation import Speculator
-from .tenancy import CacheManager
+from .speculation.speculator import Speculator
 from .vocabulary import Vocabulary
 
 # A reader on another thread is woken at most this often. Each waking takes a core from the model.

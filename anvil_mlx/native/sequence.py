@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..cache.sequence import SequenceCache
+from ..decoding.sampling import Sampler, top_logprobs
 from ..engine import Done, Event, Logprob, Request, Slot, Text
-from ..sampling import Sampler, top_logprobs
+from ..kv_cache.sequence import SequenceCache
 from ..turboquant.arrays import Array, namespace
-from .prefixes import Prefix
+from .prefix_cache.memory import Prefix
 from .vocabulary import Vocabulary
 
 INTERRUPTS = KeyboardInterrupt, SystemExit  # no fault of a request's

@@ -45,7 +45,7 @@ class Vocabulary:
         return self.guidance.decode_bytes([token])
 
     def constraint(self, schema: Mapping[str, Any]) -> Any:
-        from ..grammar import Constraint
+        from ..decoding.grammar import Constraint
 
         return Constraint(self.guidance, schema)
 

@@ -7,7 +7,7 @@ from starlette.requests import ClientDisconnect
 
 from ..chat.cancellation import Cancelled
 from ..errors import AnvilError, ContextOverflowError, first_problem
-from ..plan import MemoryBudgetError
+from ..memory.plan import MemoryBudgetError
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..budget import memory_budget
+from ..api.fitting import fit
 from ..chat.cancellation import check_cancelled
 from ..chat.messages import Message
+from ..chat.params import Wishes, wishes_from
 from ..chat.template import ChatTemplate
-from ..chat.wishes import Wishes, wishes_from
 from ..engine import Engine
 from ..errors import AnvilError
-from ..fitting import fit
+from ..memory.budget import memory_budget
 from ..options import ModelOptions, build, options_of, overlay
 from ..routing import open_engine
 from ..store import catalog, lookup, registry

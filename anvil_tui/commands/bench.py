@@ -45,8 +45,8 @@ def bench(
     flags: Flags,
 ) -> None:
     """Time a model, print the result as Markdown, and keep it for `anvil dash`."""
-    from anvil_mlx.bench import results
-    from anvil_mlx.bench.suite import PEERS, Suite
+    from anvil_mlx.tools.bench import results
+    from anvil_mlx.tools.bench.suite import PEERS, Suite
 
     if [bool(model), kernels_only, bool(imported)].count(True) != 1:
         raise AnvilError("Give one of MODEL, --kernels-only and --import.")
@@ -67,7 +67,7 @@ def bench(
         if caches:
             chosen = overlay(chosen, {"preset": caches[0]})
         elif not chosen.keys() & {"preset", "type_k", "type_v"}:
-            from anvil_mlx.fitting import fit
+            from anvil_mlx.api.fitting import fit
 
             offered = fit(entry.path, **chosen).presets
             usual = ("recommended", "max") if chosen.get("qjl") else ("recommended", "max", "off")

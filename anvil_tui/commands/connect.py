@@ -133,7 +133,7 @@ def _model_and_ctx(url: str, api_key: str | None, asked: str | None) -> tuple[st
     name = asked if asked in loaded else _served_name(asked, list(loaded))
     if name in loaded:
         return name, loaded[name]
-    from anvil_mlx.fitting import fit
+    from anvil_mlx.api.fitting import fit
 
     return name, fit(name).ctx
 

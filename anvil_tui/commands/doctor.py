@@ -19,7 +19,7 @@ def doctor(
     flags: Flags,
 ) -> None:
     """Check the kernels on this machine. The report is fit to paste into a bug."""
-    from anvil_mlx.diagnosis import diagnose
+    from anvil_mlx.tools.diagnosis import diagnose
 
     entry = catalog.resolve(model, may_download=False) if model else None
     options = build(ModelOptions, overlay(entry.flags if entry else {}, flags))

@@ -19,7 +19,7 @@ from ..starting import display_name, loading
 from ..terminal import bar, print_json, print_table
 
 if TYPE_CHECKING:
-    from anvil_mlx.evaluation import Quality
+    from anvil_mlx.tools.evaluation import Quality
 
 _DEFAULT_TOKENS = 2048
 
@@ -45,9 +45,9 @@ def evaluate(
     text = read_file(file) if file else None
     entry = catalog.resolve(model)
     routing.choose(open_files(entry.path), ModelOptions(engine="native"))
-    from anvil_mlx import evaluation
-    from anvil_mlx.native import loader
-    from anvil_mlx.native.blueprint import cache_settings
+    from anvil_mlx.native.loading import loader
+    from anvil_mlx.native.loading.load_plan import cache_settings
+    from anvil_mlx.tools import evaluation
 
     files = open_files(entry.path)
     length = flags.get("ctx") or min(_DEFAULT_TOKENS, files.max_ctx or _DEFAULT_TOKENS)

@@ -14,7 +14,7 @@ from ..flags import AsJson, Flags, model_argument, takes_flags
 from ..terminal import bar, explain, print_json, print_table, print_text, say
 
 if TYPE_CHECKING:
-    from anvil_mlx.fitting import Fit, FitReport
+    from anvil_mlx.api.fitting import Fit, FitReport
 
 _VERDICTS = {
     "fits": "it fits, even with an uncompressed cache",
@@ -34,7 +34,7 @@ def fit(
     flags: Flags,
 ) -> None:
     """Show what a model needs in memory. No weights are read or downloaded."""
-    from anvil_mlx.fitting import fit
+    from anvil_mlx.api.fitting import fit
 
     flags = flags | {"nodes": nodes}
     if model is None:
@@ -88,7 +88,7 @@ def _show(model: str, report: "FitReport") -> None:
 
 def _rank(flags: Flags, as_json: bool) -> None:
     """Those that fit come first, and the largest of them at the top."""
-    from anvil_mlx.fitting import fit
+    from anvil_mlx.api.fitting import fit
 
     if not registry.names():
         raise AnvilError("No model is registered. Name one: `anvil fit hf:OWNER/REPO`.")

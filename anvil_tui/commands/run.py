@@ -14,7 +14,7 @@ from anvil_mlx.activity import in_effect
 from anvil_mlx.chat.answer import Answer
 from anvil_mlx.chat.attachments import attach, read_text
 from anvil_mlx.chat.conversation import Conversation
-from anvil_mlx.chat.wishes import wishes_from
+from anvil_mlx.chat.params import wishes_from
 from anvil_mlx.engine import Engine
 from anvil_mlx.errors import AnvilError
 from anvil_mlx.options import ALL_GROUPS, overlay

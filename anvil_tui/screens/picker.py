@@ -51,7 +51,7 @@ class Picker(Screen[None]):
 
     def _judge(self, table: DataTable) -> None:
         for name in registry.names():
-            from anvil_mlx.fitting import fit
+            from anvil_mlx.api.fitting import fit
 
             try:
                 plan = fit(name)

@@ -14,9 +14,9 @@ from textual.containers import Horizontal, Vertical
 from textual.widgets import Input, SelectionList, Static
 from textual_plotext import PlotextPlot
 
-from anvil_mlx.bench import results
 from anvil_mlx.errors import AnvilError
 from anvil_mlx.home import user_path
+from anvil_mlx.tools.bench import results
 
 from ..terminal import explain, visible
 

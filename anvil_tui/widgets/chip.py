@@ -7,7 +7,7 @@ from textual.app import ComposeResult
 from textual.containers import VerticalScroll
 from textual.widgets import Static
 
-from anvil_mlx.bench import chip, results
+from anvil_mlx.tools.bench import chip, results
 
 from ..terminal import bar, visible
 

@@ -13,7 +13,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from anvil_mlx.kernels import SPARSE_V_BUDGET, Buffers, Window, exact_shift
+from anvil_mlx.kernels.interface import SPARSE_V_BUDGET, Buffers, Window, exact_shift
 from anvil_mlx.metal_kernels.flash import Flash
 from anvil_mlx.turboquant import pages
 from anvil_mlx.turboquant.layout import HEAD, PAGE, PageFormat, pages_seen_from

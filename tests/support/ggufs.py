@@ -11,8 +11,8 @@ from pathlib import Path
 
 import gguf
 
-from anvil_mlx.bench.gguf_export import write_model
 from anvil_mlx.store.folder import ModelFolder
+from anvil_mlx.tools.bench.gguf_export import write_model
 
 from .tools import needs
 

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from anvil_mlx.kernels import LayerSpec
+from anvil_mlx.kernels.interface import LayerSpec
 from anvil_mlx.turboquant import pages
 from anvil_mlx.turboquant.layout import PageFormat
 from anvil_mlx.turboquant.shaping import Shaping

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from anvil_mlx.cache.sequence import SequenceCache
-from anvil_mlx.native import loader
+from anvil_mlx.kv_cache.sequence import SequenceCache
 from anvil_mlx.native.engine import ThreadedEngine
-from anvil_mlx.native.runner import Runner
+from anvil_mlx.native.loading import loader
+from anvil_mlx.native.runners.base import Runner
 from anvil_mlx.options import ModelOptions
 from anvil_mlx.store.folder import ModelFolder
 

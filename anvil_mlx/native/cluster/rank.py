@@ -14,16 +14,17 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ...budget import memory_budget, wire
-from ...cache.sequence import tree_bytes
 from ...errors import AnvilError
+from ...kv_cache.sequence import tree_bytes
+from ...memory.budget import memory_budget, wire
 from ...options import ModelOptions
 from ...store import open_files
-from .. import calibration, reading
-from ..anatomy import examine
-from ..kernel_choice import MlxKernelChoice
-from ..mlx_runner import MlxRunner
-from ..runner import CacheSettings, Feed
+from ..backends.kernel_choice import MlxKernelChoice
+from ..calibration import key_profiles
+from ..mlx_lm_adapter import checkpoint
+from ..mlx_lm_adapter.structure import examine
+from ..runners.base import CacheSettings, Feed
+from ..runners.mlx_runner import MlxRunner
 from . import sharding
 from .ranks import NEWS
 from .runner import copy_identity
@@ -44,22 +45,22 @@ class Rank:
         self._options = ModelOptions(**options)
         if not Path(path).exists():
             raise AnvilError(f"It has no {path}. Put the model there on every machine.")
-        self._files = reading.loadable(open_files(path), self._options, self._group.size())
+        self._files = checkpoint.loadable(open_files(path), self._options, self._group.size())
         self._files.check()
         return [copy_identity(self._files), *memory_budget(self._options.memory)]
 
     def load(self, method: str, bits: int | None, batches: bool) -> None:
-        self._model = model = reading.read_model(self._files, self._options)
+        self._model = model = checkpoint.read_model(self._files, self._options)
         sharding.cut(model, method, self._group, bits)
         self._anatomy = anatomy = replace(examine(model), batches=batches)
-        reading.materialise(model, None)
+        checkpoint.materialise(model, None)
         if self._options.wire:
             wire(model)
         kernels = MlxKernelChoice(anatomy.paged.values(), self._options.kernels)
         self._runner = MlxRunner(model, anatomy, kernels)
 
     def calibrate(self, tokens: list[int]) -> None:
-        self._runner.profiles = calibration.measure(
+        self._runner.profiles = key_profiles.measure(
             self._runner, self._model, self._anatomy, tokens
         )
 
@@ -154,5 +155,5 @@ if __name__ == "__main__":
         group = mx.distributed.init(strict=True, backend=backend)
         _serve(Rank(group), Client(address) if group.rank() == 0 else None)
     except Exception as error:
-        _report(reading.gist(error) or type(error).__name__)
+        _report(checkpoint.gist(error) or type(error).__name__)
     os._exit(1)  # MLX would wait for a collective that no one will finish

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...budget import Budget
-from ...cache.sequence import SequenceCache
 from ...errors import AnvilError
-from ...kernels import MLX_CHUNK
+from ...kernels.interface import MLX_CHUNK
+from ...kv_cache.sequence import SequenceCache
+from ...memory.budget import Budget
 from ...options import ModelOptions
 from ...store.files import ModelFiles
-from ..runner import CacheSettings, Feed, Profiles, Runner, not_this_models
+from ..runners.base import CacheSettings, Feed, Profiles, Runner, not_this_models
 from .ranks import Ranks
 from .sharding import Split
 

@@ -11,9 +11,9 @@ import mlx.nn as nn
 
 from ...errors import OptionError
 from ...store.files import ModelFiles
-from .. import reading
-from ..anatomy import Anatomy, examine
-from ..footprint import weight_bytes
+from ..backends.memory_estimate import weight_bytes
+from ..mlx_lm_adapter import checkpoint
+from ..mlx_lm_adapter.structure import Anatomy, examine
 
 METHODS = "tensor", "pipeline"  # in the order that `auto` tries them
 
@@ -30,7 +30,7 @@ class Split(NamedTuple):
 
 def cut(model: nn.Module, method: str, group: Any, bits: int | None) -> None:
     if bits:
-        reading.quantize(model, bits)  # now, since a sharded layer cannot be
+        checkpoint.quantize(model, bits)  # now, since a sharded layer cannot be
     if method == "tensor":
         model.shard(group)
     else:
@@ -47,8 +47,8 @@ def rehearse(
             try:
                 groups = (_StandInGroup(rank, nodes) for rank in range(nodes))
                 return Split(method, [_trace_part(model, method, g, bits) for g in groups])
-            except reading.BAD_CONFIG as error:
-                obstacle = f"its sizes do not divide ({reading.gist(error)[:100]})"
+            except checkpoint.BAD_CONFIG as error:
+                obstacle = f"its sizes do not divide ({checkpoint.gist(error)[:100]})"
         obstacles.append(f"by {method}, {obstacle}")
     raise OptionError(
         f"{files.name} cannot be split over {nodes} machines: {'; '.join(obstacles)}.\n"

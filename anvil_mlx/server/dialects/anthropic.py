@@ -8,8 +8,8 @@ from pydantic import Field
 
 from ...chat.events import Finished
 from ...chat.messages import Message
+from ...chat.params import Wishes
 from ...chat.tool_formats import Tool
-from ...chat.wishes import Wishes
 from ...engine import Logprob
 from ..failures import HttpError
 from .exchange import (

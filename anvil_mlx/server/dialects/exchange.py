@@ -15,7 +15,7 @@ from ...chat.answer import Answer
 from ...chat.cancellation import check_cancelled
 from ...chat.events import Arguments, ChatEvent, Content, Finished, Reasoning, ToolCall
 from ...chat.messages import Message
-from ...chat.wishes import Wishes
+from ...chat.params import Wishes
 from ...engine import Logprob
 from ...errors import AnvilError
 from ..bodies import MAX_NESTING, JsonParser

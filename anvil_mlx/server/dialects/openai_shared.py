@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ...chat.events import Finished
-from ...chat.wishes import Wishes
+from ...chat.params import Wishes
 from ...engine import Logprob
 from .exchange import Body, Exchange, Frames, Json, Many, Stop
 

@@ -9,7 +9,7 @@ from pydantic import Field
 from ...chat.answer import Answer
 from ...chat.events import Finished
 from ...chat.messages import Message
-from ...chat.wishes import Wishes
+from ...chat.params import Wishes
 from ...engine import Logprob
 from ..models import Served
 from .exchange import Block, Frames, Json, Many

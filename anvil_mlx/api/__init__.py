@@ -1,0 +1,1 @@
+"""The Python API: `load`, `generate` and `fit`. Its public names are in `anvil_mlx` itself."""

@@ -1,0 +1,209 @@
+"""`fit`: what a model would need in memory, from its metadata alone."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import routing
+from ..cache_types import PRESETS
+from ..errors import OptionError
+from ..memory.plan import Plan
+from ..options import ModelOptions, build, overlay, parse_options
+from ..store import catalog
+from ..store.folder import ModelFolder
+from ..store.gguf_model import GgufModel
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The plan for one cache setting. Sizes are in bytes, at `ctx` tokens."""
+
+    type_k: str
+    type_v: str
+    ctx: int
+    weights_bytes: int
+    kv_bytes: int
+    kv_bytes_f16: int
+    state_bytes: int  # of recurrent layers
+    scratch_bytes: int
+    total_bytes: int
+    budget_bytes: int
+    max_ctx: int  # the longest that fits, up to the model's limit
+    verdict: str  # "fits" even uncompressed, "turboquant+" only compressed, or "too large"
+
+    @property
+    def fits_with_turboquant(self) -> bool:
+        return self.verdict != "too large"
+
+
+@dataclass(frozen=True)
+class FitReport(Fit):
+    """The plan for the options given, and for each preset."""
+
+    engine: str
+    nodes: int
+    presets: dict[str, Fit]
+    budget_source: str
+    layers: dict[str, int]  # how many of each kind keep a cache
+    notes: list[str]
+
+
+class _Planner(NamedTuple):
+    """What `fit` needs of an engine. A cache setting is whatever that engine plans by."""
+
+    plan: Callable[[Any], Plan]
+    chosen: tuple[Any, tuple[str, str]]  # a setting, and its types
+    presets: dict[str, tuple[Any, tuple[str, str]]]  # the first is the usual compressed one
+    f16_bytes: Callable[[int], int]
+    layers: dict[str, int]
+    notes: list[str]
+    nodes: int = 1
+
+
+def fit(model: str | Path, nodes: int | None = None, **options: Any) -> FitReport:
+    """Plan a load of `model` with these options. No weights are read or downloaded.
+
+    With several `nodes`, or a hostfile, the sizes are those of the fullest machine.
+    """
+    given = parse_options(options, ModelOptions)
+    source = catalog.metadata(str(model))
+    chosen, files = build(ModelOptions, overlay(source.flags, given)), source.files
+    if nodes not in (None, *range(1, 65)):
+        raise OptionError(f"--nodes cannot be {nodes!r}: give a whole number from 1 to 64.")
+    several = nodes not in (None, 1)
+    native_only = several and chosen.engine == "auto"
+    route = routing.choose(files, replace(chosen, engine="native") if native_only else chosen)
+    if isinstance(files, GgufModel) and route.engine != "native":
+        if several:
+            raise OptionError("--nodes is for the native engine. Leave out --engine.")
+        planner = _llama_cpp_planner(files, route, chosen)
+    else:
+        planner = _native_planner(source, chosen, nodes)
+
+    plan, exact = planner.plan(planner.chosen[0]), planner.plan(planner.presets["off"][0])
+    ctx, notes = chosen.ctx or plan.default_ctx(), planner.notes
+    if not files.max_ctx:
+        notes.append(
+            f"The config has no max_position_embeddings, so plans stop at {plan.model_limit:,}."
+        )
+    elif ctx > files.max_ctx:
+        notes.append(
+            f"The model was made for {files.max_ctx:,} tokens, and reads badly beyond them."
+        )
+
+    def one(setting: Any, types: tuple[str, str], compressed: Any) -> Fit:
+        own, smaller = planner.plan(setting), planner.plan(compressed)
+        sizes = own.sizes(ctx)
+        return Fit(
+            type_k=types[0],
+            type_v=types[1],
+            ctx=ctx,
+            weights_bytes=sizes.weights,
+            kv_bytes=sizes.kv,
+            kv_bytes_f16=planner.f16_bytes(ctx),
+            state_bytes=sizes.state,
+            scratch_bytes=sizes.scratch + sizes.copies,
+            total_bytes=sizes.total,
+            budget_bytes=own.budget.bytes,
+            max_ctx=own.max_ctx(ctx),
+            verdict="too large"
+            if not smaller.fits(ctx)
+            else "fits"
+            if exact.fits(ctx)
+            else "turboquant+",
+        )
+
+    uncompressed = planner.chosen[1] == PRESETS["off"]
+    compressed = next(iter(planner.presets.values())) if uncompressed else planner.chosen
+    return FitReport(
+        **asdict(one(*planner.chosen, compressed[0])),
+        engine=route.engine,
+        nodes=planner.nodes,
+        presets={
+            name: one(setting, types, setting) for name, (setting, types) in planner.presets.items()
+        },
+        budget_source=plan.budget.source,
+        layers=planner.layers,
+        notes=notes,
+    )
+
+
+def _llama_cpp_planner(files: GgufModel, route: routing.Route, options: ModelOptions) -> _Planner:
+    from ..fallback.builds import Build
+    from ..fallback.settings import Planner
+
+    planner = Planner(files, route.build or Build(None, []), options)
+    available, exact = set(planner.available_types()), planner.plan(PRESETS["off"])
+    listed = {"q8_0": ("q8_0", "q8_0")} | PRESETS
+    presets = {name: (types, types) for name, types in listed.items() if available >= set(types)}
+    note = f"It runs on llama.cpp ({route.reason}), whose scratch is an estimate."
+    return _Planner(
+        planner.plan,
+        (planner.types(),) * 2,
+        presets,
+        lambda ctx: exact.sizes(ctx).kv,
+        planner.layer_kinds(),
+        [note],
+    )
+
+
+def _native_planner(source: catalog.Metadata, options: ModelOptions, nodes: int | None) -> _Planner:
+    from ..gguf_import.repack import repacked_bytes
+    from ..native.calibration import auto_preset
+    from ..native.loading.identity import model_key
+    from ..native.loading.load_plan import Blueprint, cache_settings
+    from ..native.mlx_lm_adapter import checkpoint
+    from ..native.runners.base import CacheSettings
+
+    files, notes, weights = source.files, [], None
+    if isinstance(files, ModelFolder) and source.hub_weights_bytes is None and files.weight_files:
+        files.check()
+        outline = checkpoint.read_model(files, options)
+    else:
+        outline = checkpoint.outline_model(files)
+        if isinstance(files, GgufModel):
+            weights = None if options.weights else repacked_bytes(files)
+        elif files.weights_type == "fp8" and not any("scales" in m for m in outline.modules()):
+            notes.append("Its 8-bit floats are widened to 16 bits when they are loaded.")
+        elif files.text_config.keys() & {"quantization", "quantization_config"}:
+            weights = source.hub_weights_bytes  # a config does not say which layers are quantized
+            if not weights:
+                notes.append("With no weight files, the size of quantized weights is an estimate.")
+        elif not files.weights_type:
+            notes.append("The config names no dtype, so weights are taken to be 16-bit.")
+        if files.defaulted:
+            notes.append(
+                f"The config leaves {', '.join(files.defaulted)} to transformers' defaults."
+            )
+    if options.hostfile and not nodes:
+        from ..native.cluster import hostfile  # pydantic is slow to import
+
+        nodes = len(hostfile.read(options.hostfile).hosts)
+    nodes = nodes or 1
+    blueprint = Blueprint(files, outline, options, weights, nodes=nodes)
+    if split := blueprint.split:
+        notes.append(
+            f"It is split by {split.method} over {nodes} machines. Sizes are the fullest one's, "
+            "and each is taken to have this budget."
+        )
+    anatomy = blueprint.anatomy
+    settings = cache_settings(anatomy, options)
+    if settings.compressed and not options.explicit_types:
+        record = auto_preset.Record(blueprint.identity(model_key(files, options)), files.name)
+        if not (known := blueprint.expected(settings, record)):
+            notes.append("At the first load, auto may choose a finer cache if the model needs one.")
+        elif blueprint.too_slow_to_measure:
+            notes.append(f"Here auto takes {known.name}: {auto_preset.WHY_SAFE}.")
+        settings = known or settings
+    if not anatomy.paged:
+        notes.append(f"Its cache cannot be compressed: {anatomy.why_not_paged}.")
+    presets = {
+        n: (CacheSettings(*types), types)
+        for n, types in PRESETS.items()
+        if anatomy.paged or n == "off"
+    }
+    chosen = settings, (settings.type_k, settings.type_v)
+    return _Planner(
+        blueprint.plan, chosen, presets, blueprint.f16_bytes, anatomy.layer_kinds, notes, nodes
+    )

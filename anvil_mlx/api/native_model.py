@@ -1,0 +1,161 @@
+"""The `model` of the Python API on the native engine: called as an mlx-lm model is."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakValueDictionary
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx_lm.sample_utils import greedy_sampler
+
+from ..engine import Event, Generation, Request, check_token_ids
+from ..errors import AnvilError, ContextOverflowError
+from ..kv_cache.sequence import SequenceCache
+from ..native.backends.kernel_choice import MlxKernelChoice
+from ..native.calibration import key_profiles
+from ..native.engine import NativeEngine
+from ..native.loading.load_plan import cache_settings
+from ..native.loading.loader import LoadedModel, as_drafter
+from ..native.mlx_lm_adapter.structure import examine
+from ..native.runners.base import all_logits
+from ..native.runners.mlx_runner import MlxRunner
+from ..native.speculation.speculator import Speculator
+from ..options import ModelOptions
+from ..turboquant.arrays import Array
+from .borrowed_cache import BorrowedCache
+
+_SLOTS = 16  # generators that a script can read in turns
+
+
+class Model:
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.loaded = loaded
+        self.engine = NativeEngine(loaded, _SLOTS)
+        self.info = self.engine.info
+        self._speculators: dict[Model, Speculator] = {}  # by draft model
+        # By the id of a cache's first layer, since callers may copy the list.
+        self._borrowed: WeakValueDictionary[int, BorrowedCache] = WeakValueDictionary()
+
+    def continuation(
+        self,
+        request: Request,
+        cut: Callable[[Generation], Generator[Event]],
+        draft_model: "Model | None" = None,
+        sampler: Callable[..., mx.array] | None = None,
+        logits_processors: Sequence[Callable[..., mx.array]] = (),
+        prompt_cache: list[Any] | None = None,
+        prefill_step_size: int | None = None,
+    ) -> Generator[Event]:
+        """What `cut` leaves of the answer. The other arguments are mlx-lm's."""
+        engine, speculator = self.engine, self._speculator(draft_model)
+        cache = self._adopt(prompt_cache) if prompt_cache else None
+        theirs = sampler or logits_processors
+        sequence = engine.sequence(
+            request,
+            cache.offset if cache else 0,
+            sampler=MlxLmSampler(request.tokens, sampler, logits_processors) if theirs else None,
+            chunk=prefill_step_size,
+            keep_logits=True,
+            drop_first_space=True,
+        )
+        if cache:
+            borrowed = BorrowedCache(self.loaded.runner, cache, sequence)
+            self._borrowed[id(cache.for_model[0])] = borrowed
+            # The caller may stop reading inside an accepted draft, which a trim must then undo.
+            speculator = speculator if cache.always_rewinds else Speculator()
+            return borrowed.watch(cut(engine.run_alone(sequence, borrowed, speculator)))
+        if draft_model:
+            return cut(engine.run_alone(sequence, engine.caches, speculator))
+        return cut(engine.run(sequence))
+
+    def log_probabilities(self, logits: Array) -> mx.array:
+        return log_probabilities(logits)
+
+    def make_cache(self, **changes: Any) -> list[Any]:
+        """`changes` are parsed model options. What they do not name stays as it was loaded."""
+        settings = self.loaded.settings
+        if changes:
+            named = ModelOptions(preset=changes.get("preset", "auto")).explicit_types
+            type_k, type_v = named or (settings.type_k, settings.type_v)
+            qjl = settings.qjl and changes.get("type_k", type_k).startswith("turbo")
+            kept = ModelOptions(type_k=type_k, type_v=type_v, qjl=qjl, sparse_v=settings.sparse_v)
+            settings = cache_settings(self.loaded.anatomy, replace(kept, **changes))
+        return self.loaded.runner.new_cache(settings).for_model
+
+    def __call__(self, inputs: mx.array, cache: list[Any] | None = None) -> mx.array:
+        """Logits (batch, tokens, vocabulary) for ids (batch, tokens). A cache takes one row."""
+        if inputs.ndim != 2 or not inputs.size or (cache is not None and len(inputs) > 1):
+            raise AnvilError(f"Expected token ids of shape (1, tokens), not {inputs.shape}.")
+        return mx.stack([self._logits(ids, cache or self.make_cache()) for ids in inputs.tolist()])
+
+    def _logits(self, tokens: list[int], layers: list[Any]) -> mx.array:
+        cache, runner = self._adopt(layers), self.loaded.runner
+        if (length := cache.offset + len(tokens)) > self.info.ctx:
+            raise ContextOverflowError(length, self.info.ctx)
+        check_token_ids(tokens, self.info.vocabulary)
+        return mx.concatenate(list(map(mx.array, all_logits(runner, tokens, cache, runner.chunk))))
+
+    def _adopt(self, layers: list[Any]) -> SequenceCache:
+        """An unfinished stream on the same cache ends here."""
+        if earlier := self._borrowed.get(id(layers[0])):
+            earlier.give_back()
+        return self.loaded.runner.adopt(layers)
+
+    def _speculator(self, draft_model: "Model | None") -> Speculator:
+        if draft_model is None:
+            return self.engine.speculator
+        if not isinstance(draft_model, Model):
+            raise AnvilError("Load the draft model with anvil_mlx.load, on the native engine.")
+        if obstacle := self.loaded.why_no_drafts:
+            raise AnvilError(f"This model cannot use a draft model: {obstacle}.")
+        if draft_model not in self._speculators:
+            ours = self.loaded.tokenizer, self.info.vocabulary
+            drafter = as_drafter("draft_model", draft_model.loaded, *ours)
+            self._speculators[draft_model] = Speculator([drafter])
+        return self._speculators[draft_model]
+
+
+def adopt(model: nn.Module, options: ModelOptions, tokenizer: Any = None) -> list[Any]:
+    """A compressed cache for a model that mlx-lm loaded. The model is calibrated once."""
+    anatomy = examine(model)
+    settings = cache_settings(anatomy, options)
+    runner = MlxRunner(model, anatomy, MlxKernelChoice(anatomy.paged.values(), options.kernels))
+    if settings.compressed:
+        if "anvil_profiles" not in vars(model):
+            # Loud channels are a trait of the weights, and show on random tokens too.
+            noise = np.random.default_rng(0).integers(anatomy.vocabulary, size=key_profiles.TOKENS)
+            sample = tokenizer.encode(key_profiles.sample_text()) if tokenizer else noise.tolist()
+            vars(model)["anvil_profiles"] = key_profiles.measure(runner, model, anatomy, sample)
+        runner.profiles = vars(model)["anvil_profiles"]
+    return runner.new_cache(settings).for_model
+
+
+def log_probabilities(logits: Array) -> mx.array:
+    """Lazy, so a caller who does not look pays only for a copy."""
+    logits = mx.array(logits)
+    return logits - mx.logsumexp(logits, keepdims=True)
+
+
+class MlxLmSampler:
+    """Runs a sampler and logits processors written for mlx-lm as the scheduler's sampler."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        sampler: Callable[..., mx.array] | None,
+        processors: Sequence[Callable[..., mx.array]],
+    ) -> None:
+        self._tokens = mx.array(prompt)
+        self._sampler = sampler or greedy_sampler
+        self._processors = processors
+
+    def __call__(self, logits: Array) -> Array:
+        processed = mx.array(logits)[None]
+        for processor in self._processors:
+            processed = processor(self._tokens, processed)
+        token = self._sampler(log_probabilities(processed)).reshape(1)
+        if self._processors:
+            self._tokens = mx.concatenate([self._tokens, token.astype(self._tokens.dtype)])
+        return token

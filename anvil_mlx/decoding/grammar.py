@@ -1,0 +1,141 @@
+"""JSON schemas, enforced a token at a time by llguidance."""
+
+import json
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from ..errors import AnvilError
+
+# Compiling cannot be interrupted. Its time grows with the square of an object's properties, and
+# faster with its patterns.
+MAX_SCHEMA_BYTES = 2**20
+MAX_PROPERTIES = 5000
+MAX_PATTERN_PROPERTIES = 128
+# It recurses through references, by up to 8 KiB a level, and a stack overflow ends the process.
+_MAX_LEVELS = 20_000
+_STACK_BYTES = 256 * 2**20  # address space: only what is used takes memory
+_setting_stack_size = threading.Lock()
+# An optional property takes four items, and llguidance's own limit is 2,000.
+_LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
+# Whitespace is at most a space after a separator, so no model can wander off in it.
+_JSON_OPTIONS = {
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "whitespace_flexible": False,
+    "coerce_one_of": True,
+}
+# llguidance would spell fixed text with the tokenizer, which makes `<|im_end|>` an end token.
+# Left to choose, a model is offered only ordinary tokens.
+_START = '%llguidance {"no_forcing": true}\nstart: @schema'
+_TRIAL_BYTES = 512
+_CLOSING_FIRST = b'}]",0' + bytes(range(33, 256)) + b" "
+
+
+def compile_schema(schema: Mapping[str, Any]) -> str:
+    """Refuses a schema that cannot be enforced, as far as that shows without a model."""
+    text = json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise _refusal("it is larger than 1 MiB.")
+    _check_complexity(schema)
+    return _tried_grammar(text)
+
+
+@lru_cache(maxsize=8)
+def _tried_grammar(schema: str) -> str:
+    """Starts to write a short answer, since some schemas compile and then allow nothing."""
+    start = json.dumps({"lark_grammar": _START})
+    grammar = f'{{"grammars": [{start}, {{"name": "schema", "json_schema": {schema}}}]}}'
+    matcher = _matcher(LLTokenizer("byte"), grammar)
+    for _ in range(_TRIAL_BYTES):
+        if matcher.is_accepting():
+            break
+        allowed = matcher.compute_logit_bias()
+        _check(matcher)
+        matcher.consume_token(next((byte for byte in _CLOSING_FIRST if allowed[byte]), 0))
+    return grammar
+
+
+class Constraint:
+    """One answer's place in its schema."""
+
+    def __init__(self, tokenizer: LLTokenizer, schema: Mapping[str, Any]) -> None:
+        self._matcher = _matcher(tokenizer, compile_schema(schema))
+        self._vocabulary = tokenizer.vocab_size
+        self.allowed()  # the first is the slowest, and this is still the request's own thread
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """Which tokens may come next. Once the JSON is whole, only end tokens may."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        _check(self._matcher)
+        return np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(np.bool_)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+
+def _matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """Compiles on a thread with a large stack. llguidance releases the GIL meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        with _setting_stack_size:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiled = pool.submit(LLMatcher, tokenizer, grammar, log_level=0, limits=_LIMITS)
+            finally:
+                threading.stack_size(usual)
+        matcher = compiled.result()
+    _check(matcher)
+    return matcher
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        cause = matcher.get_error().splitlines()[0]
+        if "NoExtension" in cause:
+            cause = "no JSON can obey it."
+        elif "Current row has" in cause:
+            cause = "it allows too many things at one place, such as optional properties."
+        raise _refusal(cause)
+
+
+def _refusal(cause: str) -> AnvilError:
+    return AnvilError(f"The JSON schema cannot be enforced: {cause}")
+
+
+def _check_complexity(schema: Mapping[str, Any]) -> None:
+    properties = patterns = 0
+    depths: dict[str, int] = {}  # of each reference. A chain of them follows none twice.
+    for node, depth, is_literal in _objects(schema):
+        named = max(_length(node.get("properties")), _length(node.get("required")))
+        properties += len(node) if is_literal else named
+        patterns += _length(node.get("patternProperties"))
+        if isinstance(reference := node.get("$ref"), str):
+            depths[reference] = max(depth, depths.get(reference, 0))
+    if properties > MAX_PROPERTIES:
+        raise _refusal(f"it has more than {MAX_PROPERTIES:,} properties.")
+    if patterns > MAX_PATTERN_PROPERTIES:
+        raise _refusal(f"it has more than {MAX_PATTERN_PROPERTIES} patternProperties.")
+    if sum(depths.values()) > _MAX_LEVELS:
+        raise _refusal("it has too many references.")
+
+
+def _objects(schema: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], int, bool]]:
+    """Each object in it, with its depth, and whether it is part of a `const` or an `enum`."""
+    left: list[tuple[Any, int, bool]] = [(schema, 1, False)]
+    while left:
+        node, depth, is_literal = left.pop()
+        if not isinstance(node, list):
+            yield node, depth, is_literal
+        for key, item in enumerate(node) if isinstance(node, list) else node.items():
+            if item and isinstance(item, dict | list):
+                left.append((item, depth + 1, is_literal or key in ("const", "enum")))
+
+
+def _length(value: Any) -> int:
+    return len(value) if isinstance(value, dict | list) else 0

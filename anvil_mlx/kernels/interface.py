@@ -1,0 +1,89 @@
+"""What the cache hands to a kernel set, and what it asks of one."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..turboquant.arrays import Array, namespace
+from ..turboquant.layout import HEAD, PAGE, PageFormat, PageLayout, pages_seen_from
+from ..turboquant.shaping import Shaping, shaping_for
+
+MAX_STEP = 8  # up to this many tokens are a decoding step, drafts included; more are a prefill
+CPU_CHUNK = 192  # tokens in one pass: a whole number of pages and of matmul tiles
+MLX_CHUNK = 512
+SPARSE_V_BUDGET = 0.01  # the share of a query's attention weight whose values may go unread
+
+
+@dataclass(frozen=True, eq=False)
+class LayerSpec:
+    """All that is fixed about one layer's cache."""
+
+    format: PageFormat
+    heads: int  # KV heads
+    balance: Array  # float32 (heads, dim): evens out the channels of keys
+    skip_budget: float = SPARSE_V_BUDGET
+    emphasis: NDArray | None = None  # (heads, dim): what an error in a key's channel costs
+
+    @cached_property
+    def shaping(self) -> Shaping:
+        emphasis = np.ones(self.balance.shape) if self.emphasis is None else self.emphasis
+        shaping = shaping_for(self.format.keys, np.array(self.balance), emphasis)
+        return Shaping(*map(namespace(self.balance).asarray, shaping))
+
+
+@dataclass(frozen=True, eq=False)
+class Buffers:
+    """One layer's memory. Kernels get whole buffers, since a slice of one would be copied."""
+
+    key_pages: Array  # uint32 (heads, capacity, words)
+    value_pages: Array
+    exact_keys: Array  # 16-bit floats (heads, rows, dim): the head tokens, then the tail
+    exact_values: Array
+
+    @property
+    def arrays(self) -> tuple[Array, Array, Array, Array]:
+        return self.key_pages, self.value_pages, self.exact_keys, self.exact_values
+
+    @cached_property
+    def addresses(self) -> tuple[int, ...]:
+        """For the CPU kernels: where the NumPy arrays lie, then their capacity and rows."""
+        sizes = self.key_pages.shape[1], self.exact_keys.shape[1]
+        return (*(array.ctypes.data for array in self.arrays), *sizes)
+
+
+def exact_shift(tail_page: int) -> int:
+    """A token past the head lies in row `position - shift` of the exact buffers."""
+    return tail_page * PAGE - HEAD if tail_page else 0
+
+
+class Window(NamedTuple):
+    """One layer's cache as the queries of one forward pass see it."""
+
+    spec: LayerSpec
+    buffers: Buffers
+    start: int  # the position of the first query
+    length: int  # the number of queries
+    tail_page: int  # the first page whose tokens are still in the exact buffers
+    due: range  # the pages to encode before attending
+
+    def pages_for(self, position: int) -> int:
+        """How many pages the query at `position` reads packed."""
+        return max(pages_seen_from(position), self.tail_page)
+
+
+class Kernels(Protocol):
+    """Kernels on MLX arrays. (The CPU kernels run the whole decoder, on the same windows.)"""
+
+    name: str
+
+    def encode(self, layout: PageLayout, rows: Array, first_page: int, shaping: Shaping) -> Array:
+        """As `turboquant.pages.encode`."""
+
+    def attend(self, window: Window, queries: Array, scale: float, sinks: Array | None) -> Array:
+        """Causal attention for queries (1, heads, window.length, dim); the same shape comes back.
+
+        The queries of a prefill all read the pages that its first query reads, and the rest exact.
+        """

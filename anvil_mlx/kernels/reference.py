@@ -1,0 +1,73 @@
+"""Attention over packed pages in plain MLX ops: slow, simple, and right on every device."""
+
+from collections.abc import Iterator
+
+import mlx.core as mx
+
+from ..turboquant import pages
+from ..turboquant.layout import HEAD, PAGE, PageLayout
+from ..turboquant.shaping import Shaping
+from .interface import MAX_STEP, Window, exact_shift
+
+BLOCK_PAGES = 32  # decoded at a time, which bounds the scratch at any context length
+_MASKED = -1e30  # finite, so that a block with nothing to see gives no NaN
+
+
+class ReferenceKernels:
+    name = "reference"
+
+    def encode(
+        self, layout: PageLayout, rows: mx.array, first_page: int, shaping: Shaping
+    ) -> mx.array:
+        return pages.encode(layout, rows, first_page, shaping)
+
+    def attend(
+        self, window: Window, queries: mx.array, scale: float, sinks: mx.array | None
+    ) -> mx.array:
+        """An online softmax over blocks. It reads every value: there is no Sparse V here."""
+        heads, dim = window.spec.heads, window.spec.format.dim
+        q = queries.astype(mx.float32).reshape(heads, -1, window.length, dim) * scale
+        if sinks is None:
+            top, total = mx.array(_MASKED), mx.array(0.0)
+        else:
+            top, total = sinks.astype(mx.float32).reshape(heads, -1, 1, 1), mx.array(1.0)
+        out = mx.array(0.0)
+        for index, (keys, values, visible) in enumerate(_blocks(window)):
+            if index > 1:
+                mx.eval(out, total)  # or the graph would decode every block before using any
+            scores = mx.where(visible, q @ keys[:, None].swapaxes(-1, -2), _MASKED)
+            new_top = mx.maximum(top, scores.max(axis=-1, keepdims=True))
+            weights, fade = mx.exp(scores - new_top), mx.exp(top - new_top)
+            total = total * fade + weights.sum(axis=-1, keepdims=True)
+            out = out * fade + weights @ values[:, None]
+            top = new_top
+        return (out / total).astype(queries.dtype).reshape(queries.shape)
+
+
+def _blocks(window: Window) -> Iterator[tuple[mx.array, mx.array, mx.array]]:
+    """Keys, values (heads, tokens, dim) and which query sees which: exact first, then packed."""
+    buffers, spec = window.buffers, window.spec
+    positions = range(window.start, window.start + window.length)
+    seen = [
+        window.pages_for(p) for p in (positions if window.length <= MAX_STEP else positions[:1])
+    ]
+    packed_end = mx.array(seen)[:, None] * PAGE
+
+    shift = exact_shift(window.tail_page)
+    rows = mx.arange(positions.stop - shift)
+    at = mx.where(rows < HEAD, rows, rows + shift)
+    causal = at <= mx.array(list(positions))[:, None]
+    yield (
+        buffers.exact_keys[:, : len(rows)].astype(mx.float32),
+        buffers.exact_values[:, : len(rows)].astype(mx.float32),
+        causal & ((at < HEAD) | (at >= packed_end)),
+    )
+
+    for first in range(0, seen[-1], BLOCK_PAGES):
+        last = min(first + BLOCK_PAGES, seen[-1])
+        at = mx.arange(first * PAGE, last * PAGE)
+        yield (
+            pages.decode(spec.format.keys, buffers.key_pages[:, first:last], spec.shaping),
+            pages.decode(spec.format.values, buffers.value_pages[:, first:last]),
+            (at >= HEAD) & (at < packed_end),
+        )

@@ -1,0 +1,35 @@
+"""A cache of any length with no model behind it, for self-checks and kernel benchmarks."""
+
+from typing import Any
+
+import numpy as np
+
+from ..turboquant import pages
+from ..turboquant.arrays import namespace
+from ..turboquant.layout import PAGE, pages_seen_from
+from .interface import Buffers, LayerSpec, Window, exact_shift
+
+_DISTINCT_PAGES = 13  # then they repeat: encoding 262,144 tokens in NumPy would take a minute
+_SPARE_ROWS = 2 * PAGE
+
+
+def random_window(spec: LayerSpec, tokens: int, length: int, dtype: Any, sink: float = 0) -> Window:
+    """Gaussian keys and values for `tokens` tokens, of which the last `length` are the queries'.
+
+    `sink` is added to every channel of the first key. `spec.balance` decides on NumPy or MLX.
+    """
+    xp, random = namespace(spec.balance), np.random.default_rng(tokens)
+    packed, tail_page = max(pages_seen_from(tokens - 1), 1), pages_seen_from(tokens - length)
+
+    def rows(count: int) -> np.ndarray:
+        return random.standard_normal((spec.heads, count, spec.format.dim), np.float32)
+
+    sides = [
+        pages.encode(layout, rows(_DISTINCT_PAGES * PAGE), 1)
+        for layout in (spec.format.keys, spec.format.values)
+    ]
+    paged = [xp.array(words.take(np.arange(packed), axis=1, mode="wrap")) for words in sides]
+    exact = [rows(tokens - exact_shift(tail_page) + _SPARE_ROWS) for _ in sides]
+    exact[0][:, 0] += sink
+    buffers = Buffers(*paged, *(xp.array(side).astype(dtype) for side in exact))
+    return Window(spec, buffers, tokens - length, length, tail_page, range(0))

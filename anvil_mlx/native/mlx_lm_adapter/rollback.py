@@ -1,0 +1,102 @@
+"""Takes the rejected end of a draft back out of mlx-lm's own caches, exactly.
+
+A sliding window that has wrapped, and a recurrent layer, cannot simply be trimmed.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.gated_delta import gated_delta_update
+
+from ...kv_cache.mlx_layer import Replay
+from . import attention_hook
+from .structure import Anatomy
+
+_GATED_DELTA_MODELS = "mlx_lm.models.qwen3_5", "mlx_lm.models.qwen3_next"
+
+
+@dataclass
+class Tape:
+    """What a forward pass computed on the way. Each array's first axis is the batch."""
+
+    recurrence: bool  # whether to keep what a replay needs; in a prefill that would be large
+    convolution_inputs: list[mx.array] = field(default_factory=list)  # for each recurrent layer
+    updates: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    hidden: list[mx.array] = field(default_factory=list)  # after the final norm, if it is tapped
+
+
+_tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
+
+
+@contextmanager
+def recording(recurrence: bool) -> Iterator[Tape]:
+    tape = Tape(recurrence)
+    token = _tape.set(tape)
+    try:
+        yield tape
+    finally:
+        _tape.reset(token)
+
+
+def why_no_rollback(model: nn.Module, anatomy: Anatomy) -> str | None:
+    if sum(1 for _ in _gated_delta_layers(model)) < anatomy.layer_kinds.get("recurrent", 0):
+        return "its recurrent layers cannot be rolled back"
+    return next(filter(None, (layer.why_no_rollback for layer in anatomy.stock)), None)
+
+
+def install(model: nn.Module) -> None:
+    for layer in _gated_delta_layers(model):
+        attention_hook.rebind(layer, "gated_delta_update", _recorded_update)
+        layer.conv1d.__class__ = _tapped(layer.conv1d.__class__, "convolution_inputs")
+
+
+def tap_hidden_states(final_norm: nn.Module) -> None:
+    final_norm.__class__ = _tapped(final_norm.__class__, "hidden")
+
+
+def replay(tape: Tape, row: int, fed: int, kept: int) -> Replay:
+    """For the first `kept` of the `fed` tokens that `row` of the taped pass had.
+
+    Only the recurrence is run again: not the projections, nor the experts.
+    """
+    own = slice(row, row + 1)
+    for inputs, update in zip(tape.convolution_inputs, tape.updates, strict=True):
+        (*by_token, a_log, dt_bias, state, mask), options = update
+        steps, state = (x[own, :kept] for x in by_token), None if state is None else state[own]
+        yield [
+            mx.contiguous(inputs[own, kept : kept + inputs.shape[1] - fed]),
+            gated_delta_update(*steps, a_log, dt_bias, state, mask, **options)[1],
+        ]
+
+
+def _gated_delta_layers(model: nn.Module) -> Iterator[nn.Module]:
+    for module in model.modules():
+        if type(module).__module__ in _GATED_DELTA_MODELS and "conv1d" in module:
+            yield module
+
+
+def _recorded_update(*arguments: Any, **options: Any) -> Any:
+    if (tape := _tape.get()) and tape.recurrence:
+        tape.updates.append((arguments, options))
+    return gated_delta_update(*arguments, **options)
+
+
+@cache
+def _tapped(cls: Any, track: str) -> Any:
+    def call(self: Any, x: mx.array) -> mx.array:
+        y = cls.__call__(self, x)
+        if (tape := _tape.get()) and (tape.recurrence or track == "hidden"):
+            getattr(tape, track).append(y if track == "hidden" else x)
+        return y
+
+    return (
+        cls
+        if hasattr(cls, "tapped")
+        else type(cls.__name__, (cls,), {"__call__": call, "tapped": True})
+    )

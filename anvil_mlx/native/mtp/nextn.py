@@ -1,0 +1,84 @@
+"""The NextN head of Qwen3.5 and 3.6: one more layer, with the target's embeddings and output."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import qwen3_5
+from mlx_lm.models.base import create_attention_mask
+
+from ..mlx_lm_adapter.structure import Anatomy
+from .head import Cache, Head, MtpCache, fill
+
+MARK = "pre_fc_norm_hidden.weight"  # a tensor that only this head has
+
+
+def suits(target: nn.Module) -> bool:
+    return isinstance(getattr(target, "language_model", None), qwen3_5.TextModel)
+
+
+class _Module(nn.Module):
+    def __init__(self, args: qwen3_5.TextModelArgs) -> None:
+        super().__init__()
+        size, eps = args.hidden_size, args.rms_norm_eps
+        self.pre_fc_norm_embedding = nn.RMSNorm(size, eps)
+        self.pre_fc_norm_hidden = nn.RMSNorm(size, eps)
+        self.fc = nn.Linear(2 * size, size, bias=False)
+        self.layers = [qwen3_5.DecoderLayer(replace(args, full_attention_interval=1), 0)]
+        self.norm = nn.RMSNorm(size, eps)
+
+
+class NextN(Head):
+    own_layers = 1
+
+    def __init__(
+        self,
+        target: nn.Module,
+        anatomy: Anatomy,
+        weights: dict[str, mx.array],
+        config: dict[str, Any],
+        zero_centred: bool,
+    ) -> None:
+        """`zero_centred`: norm weights are stored less 1, as in transformers' files."""
+        super().__init__(target)
+        self.attention = list(anatomy.paged.values())[:1]
+        self.module = _Module(self.target.args)
+        weights = _stack_experts({re.sub(r"^(.*\.)?mtp\.", "", k): w for k, w in weights.items()})
+        if zero_centred:
+            weights = {k: w + 1 if "norm" in k else w for k, w in weights.items()}
+        fill(self.module, weights, config)
+
+    def follow(self, cache: Cache, tokens: mx.array, hidden: mx.array) -> None:
+        """Its cache holds (state t, token t + 1). Only its keys and values get computed here."""
+        before = MtpCache.of(cache).hidden
+        if before is not None:
+            self.step(cache, tokens, mx.concatenate([before, hidden[:, :-1]], axis=1))
+        elif tokens.size > 1:
+            self.step(cache, tokens[:, 1:], hidden[:, :-1])
+        super().follow(cache, tokens, hidden)
+
+    def step(self, cache: Cache, tokens: mx.array, hidden: mx.array) -> tuple[mx.array, mx.array]:
+        module, embedding = self.module, self.target.model.embed_tokens
+        parts = [module.pre_fc_norm_embedding(embedding(tokens)), module.pre_fc_norm_hidden(hidden)]
+        x = module.fc(mx.concatenate(parts, axis=-1))
+        (own,) = MtpCache.of(cache).attention
+        hidden = module.norm(module.layers[0](x, create_attention_mask(x, own), own))
+        tied = self.target.args.tie_word_embeddings
+        return (embedding.as_linear if tied else self.target.lm_head)(hidden), hidden
+
+
+def _stack_experts(weights: dict[str, mx.array]) -> dict[str, mx.array]:
+    """Experts come fused or one by one, and mlx-lm wants a stack for each projection."""
+    old, new = "layers.0.mlp.experts", "layers.0.mlp.switch_mlp"
+    if f"{old}.gate_up_proj" in weights:
+        gate, up = weights.pop(f"{old}.gate_up_proj").split(2, axis=-2)
+        stacks = {"gate_proj": gate, "up_proj": up, "down_proj": weights.pop(f"{old}.down_proj")}
+        return weights | {f"{new}.{name}.weight": stack for name, stack in stacks.items()}
+    count = len({key.split(".")[4] for key in weights if key.startswith(f"{old}.")})
+    for name in [key.removeprefix(f"{old}.0.") for key in weights if key.startswith(f"{old}.0.")]:
+        weights[f"{new}.{name}"] = mx.stack(
+            [weights.pop(f"{old}.{i}.{name}") for i in range(count)]
+        )
+    return weights

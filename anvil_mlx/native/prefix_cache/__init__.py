@@ -1,0 +1,1 @@
+"""KV caches kept between requests, in memory and on disk."""

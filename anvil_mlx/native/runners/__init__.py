@@ -1,0 +1,1 @@
+"""Forward passes over a batch: on MLX, or on the CPU kernels."""

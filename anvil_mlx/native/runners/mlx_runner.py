@@ -1,0 +1,210 @@
+"""Runs an mlx-lm model as it is, with paged caches in its full-attention layers."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx_lm.models.cache import KVCache, make_prompt_cache
+
+from ...kernels.interface import MAX_STEP, MLX_CHUNK, Kernels, LayerSpec, Window
+from ...kernels.reference import ReferenceKernels
+from ...kv_cache.mlx_layer import MlxLayer, MlxLayerCache
+from ...kv_cache.mlx_lm_layers import as_layer
+from ...kv_cache.sequence import SequenceCache
+from ..backends.memory_estimate import pool_bytes, weight_bytes
+from ..mlx_lm_adapter import attention_hook, rollback
+from ..mlx_lm_adapter.rollback import Tape
+from ..mlx_lm_adapter.structure import Anatomy
+from ..mtp.head import Head
+from .base import (
+    EXACT,
+    CacheSettings,
+    Feed,
+    KeyProfile,
+    Observation,
+    Profiles,
+    Rounding,
+    Runner,
+    not_this_models,
+)
+
+
+class MlxRunner(Runner):
+    chunk = MLX_CHUNK
+    lookahead = 1
+
+    def __init__(
+        self,
+        model: nn.Module,
+        anatomy: Anatomy,
+        choose_kernels: Callable[[CacheSettings], Kernels],
+        head: Head | None = None,
+    ) -> None:
+        self.model = model
+        on_metal, kind = mx.metal.is_available(), mx.default_device().type.name.upper()
+        self.device = "Apple GPU" if on_metal else f"MLX on the {kind}"
+        self.weights_bytes = weight_bytes(model)
+        self.profiles: Profiles = {}
+        self._anatomy, self._choose_kernels, self._head = anatomy, choose_kernels, head
+        self._layers = len(anatomy.stock)  # a head's come after these
+        own = head.attention[: head.own_layers] if head else []
+        self._paged = anatomy.paged | dict(enumerate(own, self._layers))
+        self._tapes: dict[int, tuple[Tape, int]] = {}  # of the last pass, and the row, by feed
+        self._specs: dict[CacheSettings, dict[int, LayerSpec]] = {}
+        self._pool_bytes = pool_bytes(anatomy)
+        self._callers_pool_bytes: int | None = None  # MLX's limit outside `bounded_pool`
+        rollback.install(model)
+        if head:
+            attention_hook.install(head.module)
+            rollback.tap_hidden_states(head.target.model.norm)
+
+    def kernels(self, settings: CacheSettings) -> str:
+        return self._choose_kernels(settings).name
+
+    def new_cache(self, settings: CacheSettings) -> SequenceCache[MlxLayer]:
+        """Uncompressed, mlx-lm's own cache is the fastest there is."""
+        if settings.compressed and settings not in self._specs:
+            self._specs[settings] = self._layer_specs(settings, self.profiles)
+        layers = self._layers_with(self._specs.get(settings, {}), self._choose_kernels(settings))
+        mtp = self._head.new_cache(layers[self._layers :]) if self._head else None
+        return SequenceCache(layers[: self._layers], mtp)
+
+    def adopt(self, layers: list[Any]) -> SequenceCache[MlxLayer]:
+        """It has no MTP state, since a head's models cannot take a caller's drafts back."""
+        if len(layers) != self._layers or not all(hasattr(layer, "state") for layer in layers):
+            raise not_this_models()
+        return SequenceCache(list(map(as_layer, layers)))
+
+    def rounding_cache(self, rounding: Rounding) -> SequenceCache[MlxLayer]:
+        layers, paged = enumerate(make_prompt_cache(self.model)), self._anatomy.paged
+        return self.adopt([_RoundingCache(rounding) if i in paged else c for i, c in layers])
+
+    @contextmanager
+    def bounded_pool(self) -> Iterator[None]:
+        """A cache that grows leaves buffers behind that are too small ever to be used again."""
+        callers = mx.set_cache_limit(self._pool_bytes)
+        mx.set_cache_limit(min(callers, self._pool_bytes))
+        self._callers_pool_bytes = callers
+        try:
+            yield
+        finally:
+            self._callers_pool_bytes = None
+            mx.set_cache_limit(callers)
+            if mx.get_cache_memory() > 2 * self._pool_bytes:
+                mx.clear_cache()
+
+    def forward(self, feeds: Sequence[Feed]) -> list[mx.array]:
+        """Decoding steps of the same length go through the model together."""
+        groups: dict[int, list[Feed]] = {}
+        for index, feed in enumerate(feeds):
+            step = 0 < feed.outputs == len(feed.tokens) <= MAX_STEP and len(feeds) > 1
+            joins = step and self._anatomy.batches and feed.cache.offset > 0
+            groups.setdefault(len(feed.tokens) if joins else -index, []).append(feed)
+        self._tapes = {}
+        results: dict[int, mx.array] = {}
+        for group in groups.values():
+            results.update(zip(map(id, group), self._forward_together(group), strict=True))
+        return [results[id(feed)] for feed in feeds]
+
+    def settle(self, feed: Feed, kept: int) -> None:
+        tape, row = self._tapes.pop(id(feed))
+        if rejected := len(feed.tokens) - kept:
+            replay = rollback.replay(tape, row, len(feed.tokens), kept)
+            for layer in feed.cache.layers:
+                layer.roll_back(rejected, replay)
+        if self._head and (mtp := feed.cache.mtp):
+            hidden = tape.hidden[0][row : row + 1, :kept]
+            self._head.follow(feed.cache, mx.array(feed.tokens)[None, :kept], hidden)
+            # Nothing else asks for these while drafts are off, and their graph would grow.
+            mx.async_eval(_states(mtp))
+
+    def launch(self, arrays: Iterable[mx.array]) -> None:
+        mx.async_eval(list(arrays))
+
+    def _forward_together(self, feeds: list[Feed]) -> list[mx.array]:
+        tokens = mx.stack([mx.array(feed.tokens).astype(mx.int32) for feed in feeds])
+        caches, (_, length) = [feed.cache for feed in feeds], tokens.shape
+        outputs, is_step = feeds[0].outputs, length <= MAX_STEP and feeds[0].outputs > 0
+        if not is_step:  # it grows while the pool is bounded
+            caches[0].reserve(caches[0].offset + length)
+            mx.eval(_states(caches[0]))
+        joined = _joined(caches) if len(feeds) > 1 else caches[0].for_model
+        with rollback.recording(recurrence=is_step and length > 1) as tape:
+            logits = self.model(tokens, cache=joined)[:, length - outputs :].astype(mx.float32)
+        self._tapes.update({id(feed): (tape, row) for row, feed in enumerate(feeds)})
+        for row, cache in enumerate(caches if len(feeds) > 1 else ()):
+            for layer, together in zip(cache.layers, joined, strict=True):
+                layer.take_row(together, row)
+        if not is_step:
+            self._finish_chunk(caches[0], [logits] if outputs else [])
+        return list(logits)
+
+    def _finish_chunk(self, cache: SequenceCache[MlxLayer], logits: list[mx.array]) -> None:
+        """Each layer reuses the last one's scratch, which may be far more than a step's pool."""
+        for layer in cache.layers:
+            layer.end_chunk()
+        callers = self._callers_pool_bytes
+        bounded = None if callers is None else mx.set_cache_limit(callers)
+        mx.eval(_states(cache), logits)
+        mx.clear_cache()
+        if bounded is not None:
+            mx.set_cache_limit(bounded)
+
+    def observe(self, tokens: list[int]) -> Iterable[Observation]:
+        observer = _Observer()
+        specs = self._layer_specs(EXACT, {})
+        cache = SequenceCache(self._layers_with(specs, observer)[: self._layers]).for_model
+        logits = self.model(mx.array([tokens]), cache=cache)
+        mx.eval(logits, [seen[1:] for seen in observer.seen])  # at once, or ranks would part ways
+        layer_of = {spec: index for index, spec in specs.items()}
+        for spec, queries, keys in observer.seen:
+            yield Observation(layer_of[spec], np.array(queries), np.array(keys))
+
+    def _layer_specs(self, settings: CacheSettings, profiles: Profiles) -> dict[int, LayerSpec]:
+        """A head's layers are not calibrated, since it only guesses."""
+        return {
+            index: settings.layer_spec(profiles.get(index) or KeyProfile.flat(a.heads, a.dim), mx)
+            for index, a in self._paged.items()
+        }
+
+    def _layers_with(self, specs: dict[int, LayerSpec], kernels: Kernels) -> list[MlxLayer]:
+        own_layers = self._head.own_layers if self._head else 0
+        cache = [*make_prompt_cache(self.model), *(KVCache() for _ in range(own_layers))]
+        for index, spec in specs.items():
+            cache[index] = MlxLayerCache(spec, self._paged[index].dtype, kernels)
+        return list(map(as_layer, cache))
+
+
+def _joined(caches: list[SequenceCache[MlxLayer]]) -> list[object]:
+    offsets = mx.array([cache.offset for cache in caches])
+    by_layer = zip(*(cache.layers for cache in caches), strict=True)
+    return [layers[0].join(layers, offsets) for layers in by_layer]
+
+
+def _states(cache: SequenceCache[MlxLayer]) -> list[object]:
+    return [layer.for_model.state for layer in cache.layers]
+
+
+class _RoundingCache(KVCache):
+    def __init__(self, rounding: Rounding) -> None:
+        super().__init__()
+        self._rounding = rounding
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
+        def rounded(rows: mx.array, is_key: bool) -> mx.array:
+            return mx.array(self._rounding(rows.astype(mx.float32), is_key)).astype(rows.dtype)
+
+        return super().update_and_fetch(rounded(keys, True), rounded(values, False))
+
+
+class _Observer(ReferenceKernels):
+    def __init__(self) -> None:
+        self.seen: list[tuple[LayerSpec, mx.array, mx.array]] = []
+
+    def attend(self, window: Window, queries: Any, scale: float, sinks: Any) -> Any:
+        keys = window.buffers.exact_keys[:, : window.length]
+        self.seen.append((window.spec, queries[0].astype(mx.float32), keys.astype(mx.float32)))
+        return super().attend(window, queries, scale, sinks)

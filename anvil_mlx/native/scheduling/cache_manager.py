@@ -1,0 +1,85 @@
+"""Who gets the memory that the plan leaves for caches: running sequences, then kept prefixes."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from ...kv_cache.sequence import SequenceCache
+from ...memory.plan import Plan
+from ..prefix_cache.memory import Prefix, PrefixCache
+from ..sequence import Sequence
+
+_GRAIN = 256  # tokens: a sequence is charged a little ahead of its length
+_PREFIX_SHARE = 0.25  # of the budget; the rest is left to the system unless sequences need it
+
+
+class CacheManager:
+    """The scheduler's usual `CacheProvider`."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        ctx: int,
+        most_snapshots: int,
+        new_cache: Callable[[], SequenceCache],
+        prefixes: PrefixCache,
+    ) -> None:
+        self._prefixes, self._new_cache, self._most_snapshots = prefixes, new_cache, most_snapshots
+        longest = plan.sizes(ctx)
+        self._room = plan.budget.bytes - longest.weights - longest.scratch
+        self._prefix_share = max(plan.budget.bytes * _PREFIX_SHARE, 2 * longest.sequence)
+        self._charge = lru_cache(4096)(lambda n: plan.sizes(min(n * _GRAIN, ctx)).sequence)
+
+    def fits(self, sequences: list[Sequence], spare: bool = False) -> bool:
+        return self._used(sequences, spare) <= self._room
+
+    def make_room(self, sequences: list[Sequence]) -> None:
+        streaming = any(sequence.generated for sequence in sequences)
+        room = self._room - self._used(sequences)
+        self._prefixes.shrink_to(room, not streaming, self._prefix_share)
+
+    def acquire(self, sequence: Sequence, active: list[Sequence]) -> Prefix:
+        room, own = self._room - self._used(active), self._used([sequence])
+        kept = self._prefixes.take(sequence.tokens, room, own, patient=len(active) == 1)
+        self.make_room(active)
+        prefix = kept or Prefix(self._new_cache())
+        prefix.cache.reserve(len(sequence.tokens))
+        return prefix
+
+    def release(self, sequence: Sequence) -> None:
+        """Also keeps the work of a request that was cancelled."""
+        if sequence.fed:
+            sequence.prefix.tokens = np.array(sequence.tokens[: sequence.fed], np.int32)
+            sequence.prefix.chat = sequence.request.chat
+            self._prefixes.keep(sequence.prefix)
+
+    def next_stop(self, sequence: Sequence) -> int:
+        stops = [*self._snapshot_lengths(sequence), sequence.prefill_end]
+        return min(stop for stop in stops if stop > sequence.fed)
+
+    def reached(self, sequence: Sequence, length: int) -> None:
+        if length not in (wanted := self._snapshot_lengths(sequence)):
+            return
+        snapshots = sequence.prefix.snapshots
+        for old in sorted(snapshots.keys() - set(wanted)):  # from earlier turns
+            if len(snapshots) >= self._most_snapshots:
+                del snapshots[old]
+        snapshots[length] = sequence.prefix.cache.snapshot(back=sequence.fed - length)
+
+    def _snapshot_lengths(self, sequence: Sequence) -> list[int]:
+        """Where a later prompt may part from this one, the likeliest first.
+
+        The one at the end makes a repeated request exact. The rest are for layers that cannot
+        rewind: the next turn, a second question about a long text, a shared system prompt.
+        """
+        end = sequence.prefill_end
+        if sequence.prefix.cache.always_rewinds:
+            return [end]
+        turns = [at for at in sequence.request.boundaries if at < end]
+        near, far = ([end - back] if end > 2 * back else [] for back in (128, 1024))
+        ranked = [*turns[-1:], *near, *turns[:1], end, *reversed(turns), *far]
+        return list(dict.fromkeys(ranked))[: self._most_snapshots]
+
+    def _used(self, sequences: list[Sequence], spare: bool = False) -> int:
+        return sum(self._charge(len(s.tokens) // _GRAIN + 1 + spare) for s in sequences)

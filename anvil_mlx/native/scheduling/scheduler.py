@@ -1,0 +1,190 @@
+"""The one decode loop. A step schedules, runs the model, and hands out what came of it.
+
+Plain decoding is a draft of length zero, and a lone request is a batch of one.
+"""
+
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Protocol
+
+from ...engine import Prefill
+from ...turboquant.arrays import Array
+from ..prefix_cache.memory import Prefix
+from ..runners.base import Feed, Runner
+from ..sequence import INTERRUPTS, Sequence
+from ..speculation.speculator import Speculator
+
+# A prompt is prefilled in shorter chunks while others decode, so that their streams do not freeze.
+_SHARED_CHUNK = 96
+
+Batch = dict[Sequence, Feed]
+
+
+class CacheProvider(Protocol):
+    """Gives sequences their caches, and decides what becomes of those afterwards."""
+
+    def fits(self, sequences: list[Sequence], spare: bool = False) -> bool:
+        """With `spare`, also when each has grown a little, so that none is soon preempted."""
+
+    def make_room(self, sequences: list[Sequence]) -> None: ...
+
+    def acquire(self, sequence: Sequence, active: list[Sequence]) -> Prefix:
+        """A cache that holds some start of the sequence's tokens. `active` includes it."""
+
+    def release(self, sequence: Sequence) -> None: ...
+
+    def next_stop(self, sequence: Sequence) -> int:
+        """The next length at which the prefill must pause, so that `reached` sees it."""
+
+    def reached(self, sequence: Sequence, length: int) -> None: ...
+
+
+class Scheduler:
+    """A failure ends only the sequence that caused it: `with sequence:` takes the blame."""
+
+    def __init__(
+        self, runner: Runner, caches: CacheProvider, speculator: Speculator, slots: int
+    ) -> None:
+        self.waiting: deque[Sequence] = deque()
+        self.active: list[Sequence] = []  # the oldest first
+        self.slots = slots
+        self._runner, self._caches, self._speculator = runner, caches, speculator
+        self._oldest_prefills_next = False
+
+    @property
+    def idle(self) -> bool:
+        return not (self.waiting or self.active)
+
+    def step(self) -> None:
+        try:
+            with self._runner.bounded_pool():
+                self._speculator.catch_up([s for s in self.active if not s.unprefilled])
+                self._retire()
+                self._admit()
+                for batch in self._schedule():
+                    self._run(batch)
+                self._retire()
+        except INTERRUPTS:  # in the middle of a pass, perhaps
+            self._start_again(list(self.active))
+            raise
+
+    def _admit(self) -> None:
+        while len(self.active) > 1 and not self._caches.fits(self.active):
+            self._preempt(self.active[-1])
+        while self.waiting and len(self.active) < self.slots:
+            if self.active and not self._caches.fits([*self.active, self.waiting[0]], spare=True):
+                break
+            self.active.append(sequence := self.waiting.popleft())
+            with sequence:
+                sequence.start(self._caches.acquire(sequence, self.active))
+                if not sequence.generated:
+                    sequence.events.put(Prefill(sequence.fed, len(sequence.tokens)))
+        self._caches.make_room(self.active)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """The newest gives way when memory runs out, and is computed again when there is room."""
+        with sequence:
+            sequence.read_all()
+            if not sequence.over:
+                self._caches.release(sequence)
+                self._requeue(sequence)
+        self._retire()
+
+    def _schedule(self) -> list[Batch]:
+        """A token and its draft for each sequence that is decoding, and a chunk of one prompt."""
+        running = [s for s in self.active if not s.over]
+        decoding = [s for s in running if not s.unprefilled]
+        batch, rows, chunk = {}, len(decoding), self._runner.chunk
+        for sequence in decoding:
+            with sequence:
+                draft = self._speculator.draft(sequence, rows) if rows < chunk // 2 else []
+                unread = sequence.unread
+                tokens = unread[-1].token if unread else sequence.tokens[-1:] + draft
+                batch[sequence] = Feed(tokens, sequence.prefix.cache, outputs=len(tokens))
+                rows += len(draft)
+        if prefilling := [s for s in running if s.unprefilled]:
+            # Turn about: a short prompt need not queue, and a long one cannot starve.
+            oldest, shortest = prefilling[0], min(prefilling, key=lambda s: s.unprefilled)
+            sequence = oldest if self._oldest_prefills_next else shortest
+            self._oldest_prefills_next = sequence is not oldest
+            most = min(chunk - rows, _SHARED_CHUNK if decoding else chunk, sequence.chunk or chunk)
+            batch[sequence] = self._next_chunk(sequence, most)
+        alone = [{s: batch.pop(s)} for s in list(batch) if s.suspected]
+        return [batch, *alone] if batch else alone
+
+    def _next_chunk(self, sequence: Sequence, most: int) -> Feed:
+        """Where it can, the last chunk takes the last token too, which saves a whole pass."""
+        end = min(sequence.fed + most, self._caches.next_stop(sequence))
+        last = self._runner.chunks_answer and end == sequence.prefill_end < sequence.fed + most
+        return Feed(sequence.tokens[sequence.fed : end + last], sequence.prefix.cache, int(last))
+
+    def _run(self, batch: Batch) -> None:
+        started, queued = time.perf_counter(), sum(len(s.unread) for s in batch)
+        try:
+            results = self._runner.forward(list(batch.values()))
+            for (sequence, feed), logits in zip(batch.items(), results, strict=True):
+                with sequence:
+                    self._advance(sequence, feed, logits)
+            # The next step is under way before the last one's tokens are read.
+            self._runner.launch(s.unread[-1].token for s in batch if s.unread and not s.error)
+        except Exception as error:
+            self._blame(list(batch), error)
+            return
+        for sequence in batch:
+            with sequence:
+                sequence.read_all(but=self._runner.lookahead if sequence.room else 0)
+        only_steps = all(feed.outputs == len(feed.tokens) for feed in batch.values())
+        if only_steps and queued == sum(len(s.unread) for s in batch):
+            rows = sum(feed.outputs for feed in batch.values())
+            self._speculator.timed(rows, time.perf_counter() - started)
+
+    def _advance(self, sequence: Sequence, feed: Feed, logits: Array) -> None:
+        prefilled, kept = len(feed.tokens) - feed.outputs, 0
+        if feed.outputs:
+            if sequence.must_read_before_drawing and sequence.unread:
+                self._runner.launch([logits])
+                sequence.read_all()
+            kept = self._speculator.verify(sequence, feed, logits)
+        self._runner.settle(feed, prefilled + kept)
+        sequence.fed += prefilled + kept
+        if prefilled:
+            self._caches.reached(sequence, sequence.fed - feed.outputs)
+            if not sequence.generated:
+                done = sequence.fed if sequence.unprefilled else len(sequence.tokens)
+                sequence.events.put(Prefill(done, len(sequence.tokens)))
+
+    def _blame(self, sequences: list[Sequence], error: Exception) -> None:
+        """A pass has failed. If several shared it, each goes on in passes of its own."""
+        if len(sequences) == 1:
+            sequences[0].error = error
+            return
+        for sequence in sequences:
+            sequence.suspected = True
+        self._start_again(sequences)
+
+    def _start_again(self, sequences: list[Sequence]) -> None:
+        """Their caches may be half written, so they are computed anew."""
+        for sequence in reversed(sequences):
+            with suppress(Exception):  # a token of the failed pass is drawn again
+                sequence.read_all()
+            sequence.unread.clear()
+            self._requeue(sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        sequence.drop_cache()
+        self.active.remove(sequence)
+        self.waiting.appendleft(sequence)
+
+    def _retire(self) -> None:
+        for sequence in [s for s in self.waiting if s.over]:
+            self.waiting.remove(sequence)
+            sequence.end()
+        for sequence in [s for s in self.active if s.over]:
+            by_rank = self._runner.bytes_by_rank(sequence.prefix.cache)
+            if not sequence.error:
+                with suppress(Exception):  # the answer is whole, even if its cache cannot be kept
+                    self._speculator.release(sequence)
+                    self._caches.release(sequence)
+            self.active.remove(sequence)
+            sequence.end(by_rank)

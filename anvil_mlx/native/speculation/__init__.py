@@ -1,0 +1,1 @@
+"""Speculative decoding. `speculator` runs a round, and `choice` picks the drafters."""

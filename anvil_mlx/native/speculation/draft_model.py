@@ -1,0 +1,52 @@
+"""Drafts with a smaller model that has the same tokenizer."""
+
+import numpy as np
+
+from ..prefix_cache.memory import Prefix, PrefixCache
+from ..runners.base import CacheSettings, Feed, Runner
+from ..sequence import Sequence
+from .speculator import Prospect
+
+
+class SmallModel:
+    def __init__(self, runner: Runner, settings: CacheSettings, vocabulary: int) -> None:
+        """`vocabulary` is the number of ids that both models have: padding differs by size."""
+        self._runner, self._settings, self._vocabulary = runner, settings, vocabulary
+        self._last = PrefixCache()
+
+    def prospect(self, sequence: Sequence) -> Prospect:
+        return Prospect("model", 0.7)
+
+    def propose(self, sequence: Sequence, depth: int) -> list[int]:
+        """Catches up with the sequence, guesses on, and then forgets its guesses."""
+        prefix, runner = self._prefix(sequence), self._runner
+        new = [min(token, self._vocabulary - 1) for token in sequence.tokens[len(prefix.tokens) :]]
+        for start in range(0, len(new), runner.chunk):
+            chunk = new[start : start + runner.chunk]
+            (logits,) = runner.forward(
+                [Feed(chunk, prefix.cache, start + runner.chunk >= len(new))]
+            )
+        prefix.tokens = np.append(prefix.tokens, np.array(new, np.int32))
+
+        guesses = [logits[0, : self._vocabulary].argmax().item()]
+        rewinds = prefix.cache.always_rewinds
+        saved = None if rewinds or depth == 1 else prefix.cache.snapshot()
+        while len(guesses) < depth:
+            (logits,) = runner.forward([Feed(guesses[-1:], prefix.cache, outputs=1)])
+            guesses.append(logits[0, : self._vocabulary].argmax().item())
+        if saved:
+            prefix.cache.restore(saved)
+        elif rewinds:
+            prefix.cache.trim(depth - 1)
+        return guesses
+
+    def release(self, sequence: Sequence) -> None:
+        if prefix := sequence.drafter_state.get(self):
+            self._last = PrefixCache()
+            self._last.keep(prefix)
+
+    def _prefix(self, sequence: Sequence) -> Prefix:
+        if self not in sequence.drafter_state:
+            kept, self._last = self._last.take(sequence.tokens, room=0), PrefixCache()
+            sequence.drafter_state[self] = kept or Prefix(self._runner.new_cache(self._settings))
+        return sequence.drafter_state[self]

@@ -1,0 +1,1 @@
+"""What `anvil doctor`, `anvil eval` and `anvil bench` do."""
