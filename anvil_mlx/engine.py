@@ -101,7 +101,7 @@ class Generation(Protocol):
 
 class Slot(NamedTuple):
     prompt_tokens: int
-    read_tokens: int
+    prefilled_tokens: int
     generated_tokens: int
 
 

@@ -14,7 +14,7 @@ import anvil_mlx
 from anvil_mlx.kernels.interface import exact_shift
 from anvil_mlx.memory.budget import peak_memory
 from anvil_mlx.turboquant import pages
-from anvil_mlx.turboquant.layout import HEAD, PAGE
+from anvil_mlx.turboquant.layout import LEADING, PAGE
 from tests.support import tiny_models
 
 SHAPE = {"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -35,8 +35,12 @@ def attention_error(runner, cache):
 
     def rows(layout, words, exact):
         blocks = np.array_split(words[:, :packed], 64, axis=1)
-        decoded = np.concatenate([pages.decode(layout, b, spec.shaping) for b in blocks], axis=1)
-        return np.concatenate([exact[:, :HEAD], decoded[:, HEAD:], exact[:, tail]], 1, dtype="f8")
+        decoded = np.concatenate(
+            [pages.dequantize(layout, b, spec.shaping) for b in blocks], axis=1
+        )
+        return np.concatenate(
+            [exact[:, :LEADING], decoded[:, LEADING:], exact[:, tail]], 1, dtype="f8"
+        )
 
     keys = rows(spec.format.keys, buffers.key_pages, buffers.exact_keys)
     scores = np.einsum("htd,hd->ht", keys, steps.qkv[0, : spec.heads]) / spec.format.dim**0.5

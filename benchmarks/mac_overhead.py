@@ -114,7 +114,7 @@ def report(name, both):
         print(
             f"| {name} | {runner} | {seconds[runner] * 1e6:,.0f} ({ratio:.2f}×) "
             f"| {sum(ops[runner].values()):,.0f} | {launches[runner]:,.0f} "
-            f"| {extra / len(both['Anvil'][1].loaded.anatomy.paged):.2f} |"
+            f"| {extra / len(both['Anvil'][1].loaded.structure.paged):.2f} |"
         )
 
 

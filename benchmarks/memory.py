@@ -42,7 +42,7 @@ class Watch:
         loaded.tokenizer.eos_token_ids = ()
         self.engine = NativeEngine(loaded, slots)
         # What the plan sets aside for Python and its libraries is not MLX's to use.
-        self.runtime = memory_estimate.runtime_bytes(loaded.anatomy)
+        self.runtime = memory_estimate.runtime_bytes(loaded.structure)
 
     def answers(self, requests):
         limit, answers = mx.set_cache_limit(4 << 30), []

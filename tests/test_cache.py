@@ -18,7 +18,7 @@ from anvil_mlx.kv_cache.sizes import layer_bytes
 from anvil_mlx.turboquant import pages
 
 from .support import oracles
-from .support.oracles import decoded_pages, random_rows, random_spec, relative_error
+from .support.oracles import dequantized_pages, random_rows, random_spec, relative_error
 
 
 class Layer:
@@ -41,7 +41,7 @@ class Layer:
         packed = self.feed(count).packed
         got = packed.kernels.attend(packed.window, mx.array(queries[None]), 0.2, sinks)
         end = max(start - 31, 0) // 64 * 64 if count > 8 else None
-        decoded = decoded_pages(self.cache)
+        decoded = dequantized_pages(self.cache)
         return relative_error(
             got[0], oracles.attention(queries, self.rows, decoded, start, 0.2, sinks, end)
         )
@@ -68,7 +68,9 @@ def test_pages_do_not_depend_on_how_tokens_arrived():
     at_once, in_steps = Layer().feed(300), Layer()
     for count in [1] * 100 + [8] * 10 + [120]:
         in_steps.feed(count)
-    for a, b in zip(decoded_pages(at_once.cache), decoded_pages(in_steps.cache), strict=True):
+    for a, b in zip(
+        dequantized_pages(at_once.cache), dequantized_pages(in_steps.cache), strict=True
+    ):
         np.testing.assert_allclose(a, b, atol=1e-5)
 
 
@@ -82,21 +84,21 @@ def test_rolling_back_a_step_is_exact(length):
 @pytest.mark.parametrize("length", [0, 2, 4, 5, 63, 64, 65, 130, 255, 256, 299])
 def test_a_trim_to_any_length_never_quantizes_twice(length):
     layer = Layer().feed(300)
-    before = [side[:, 4:length] for side in decoded_pages(layer.cache)]
+    before = [side[:, 4:length] for side in dequantized_pages(layer.cache)]
     assert layer.cache.trim(300 - length) == 300 - length
     assert layer.cache.offset == length
     for side, seed in zip(layer.rows, (7, 8), strict=True):
         side[:, length:] = random_rows(2, 600 - length, 32, seed, centre=seed == 7)
     assert layer.error(1) < 0.3  # its recent tokens may be packed ones
     layer.feed(200)
-    for old, new in zip(before, decoded_pages(layer.cache), strict=True):
+    for old, new in zip(before, dequantized_pages(layer.cache), strict=True):
         np.testing.assert_allclose(
             new[:, 4 : 4 + old.shape[1]][:, : min(length, 256) - 4],
             old[:, : min(length, 256) - 4],
             atol=1e-5,
         )
     assert layer.error(1) < 1e-5
-    keys = decoded_pages(layer.cache)[0]
+    keys = dequantized_pages(layer.cache)[0]
     assert (
         relative_error(keys[:, length : length + 64], layer.rows[0][:, length : length + 64]) < 0.1
     )

@@ -117,7 +117,7 @@ def test_pages_are_the_same_on_numpy_and_mlx(kind, dim):
         assert (np.array(on_mlx) != words).mean() < 0.01  # ties
         # Shaping raises the plain error to lower the weighted one, so this bound is for none.
         even = LayerSpec(spec.format, 2, mx.full((2, dim), 1.5)).shaping
-        decoded = pages.decode(layout, pages.encode(layout, mx.array(rows), 0, even), even)
+        decoded = pages.dequantize(layout, pages.encode(layout, mx.array(rows), 0, even), even)
         assert relative_error(decoded, rows) < 2.1 * 2.0 ** -TYPE_BITS[kind]
 
 
@@ -129,7 +129,9 @@ def test_shaping_brings_a_keys_cost_from_the_mean_emphasis_toward_its_geometric_
     layout = spec.format.keys
     plain, shaped = (
         (
-            np.square(pages.decode(layout, pages.encode(layout, rows, 1, shaping), shaping) - rows)
+            np.square(
+                pages.dequantize(layout, pages.encode(layout, rows, 1, shaping), shaping) - rows
+            )
             * emphasis
         )
         for shaping in (None, spec.shaping)
@@ -143,7 +145,7 @@ def test_extreme_pages_stay_finite(kind, fill):
     rows = np.full((1, 64, 64), fill, np.float32)
     rows[:, ::2] *= -1
     layout = PageFormat(kind, kind, 64).keys
-    decoded = pages.decode(layout, pages.encode(layout, rows, 1))
+    decoded = pages.dequantize(layout, pages.encode(layout, rows, 1))
     assert np.abs(decoded - rows).mean() <= 0.45 * abs(fill)
 
 
@@ -151,7 +153,7 @@ def test_the_page_mean_leaves_out_the_head_and_removes_a_common_offset():
     rows = random_rows(1, 64, 64) + 40
     rows[:, :4] = -3000
     layout = PageFormat("turbo4", "turbo4", 64).keys
-    error = (pages.decode(layout, pages.encode(layout, rows, 0)) - rows)[:, 4:]
+    error = (pages.dequantize(layout, pages.encode(layout, rows, 0)) - rows)[:, 4:]
     assert np.square(error).mean() < 0.011
 
 

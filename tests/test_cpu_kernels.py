@@ -19,7 +19,7 @@ from anvil_mlx.native.runners.base import Feed
 from anvil_mlx.turboquant import pages
 
 from .support import oracles
-from .support.oracles import decoded_pages, feed, random_rows, random_spec, relative_error
+from .support.oracles import dequantized_pages, feed, random_rows, random_spec, relative_error
 from .support.tiny_models import random_tokens
 
 GUARD = 4096
@@ -84,7 +84,7 @@ def test_attention_and_encoding(type_k, type_v, dim, group, qjl, tolerance, pool
     queries = random_rows(2 * group, length, dim, 3)
     cache, got = attend_in_steps(spec, queries, rows, steps, pool, guarded)
 
-    expected = oracles.attention(queries, rows, decoded_pages(cache), 0, dim**-0.5)
+    expected = oracles.attention(queries, rows, dequantized_pages(cache), 0, dim**-0.5)
     assert relative_error(got[:, :95], expected[:, :95]) < 1e-4
     assert max(relative_error(got[:, t], expected[:, t]) for t in range(length)) < tolerance
     layouts = spec.format.keys, spec.format.values

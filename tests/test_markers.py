@@ -14,7 +14,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from anvil_mlx.chat.answer import Answer
 from anvil_mlx.chat.events import Arguments, ToolCall
-from anvil_mlx.chat.params import Wishes
+from anvil_mlx.chat.params import GenerationParams
 from anvil_mlx.chat.template import ChatTemplate
 from anvil_mlx.chat.tool_formats import Tool
 
@@ -186,9 +186,9 @@ OBEYED = {"const": TEXT, "enum": TEXT, "pattern": TEXT, "free": "", TEXT: 1}
 def test_a_schema_and_a_forced_call_spell_markers_out(lover_of_markers, source):
     with lover_of_markers(source) as engine:
         template = ChatTemplate(engine)
-        answer = Answer.to_chat(template, HI, Wishes(schema=SCHEMA, reasoning_budget=1))
+        answer = Answer.to_chat(template, HI, GenerationParams(schema=SCHEMA, reasoning_budget=1))
         assert (list(answer)[-1].finish_reason, json.loads(answer.text)) == ("stop", OBEYED)
-        wishes = Wishes(tools=[Tool("arguments", "", SCHEMA)], tool_choice="required")
-        events = list(Answer.to_chat(template, HI, wishes))
+        params = GenerationParams(tools=[Tool("arguments", "", SCHEMA)], tool_choice="required")
+        events = list(Answer.to_chat(template, HI, params))
     assert [event.name for event in events if isinstance(event, ToolCall)] == ["arguments"]
     assert json.loads("".join(e.text for e in events if isinstance(e, Arguments))) == OBEYED

@@ -26,7 +26,7 @@ from anvil_mlx.turboquant.shaping import Shaping
 from benchmarks.cuda_twin.translate import cuda_source
 
 from .support import oracles
-from .support.oracles import decoded_pages, feed, random_rows, random_spec, relative_error
+from .support.oracles import dequantized_pages, feed, random_rows, random_spec, relative_error
 from .support.tiny_models import random_tokens
 
 HEAD_SIZES = [64, 80, 96, 128, 192, 256, 512]
@@ -65,7 +65,7 @@ def window_error(kernels, window, query_heads, dtype, sinks=None, queries=None):
     ]
     packed_end = window.tail_page * 64 if window.length > 8 else None
     expected = oracles.attention(
-        queries, exact, decoded_pages(window), window.start, scale, sinks, packed_end
+        queries, exact, dequantized_pages(window), window.start, scale, sinks, packed_end
     )
     return relative_error(got[0], expected)
 
@@ -109,7 +109,8 @@ def test_encoding_gives_the_codecs_bytes(metal, kind, dim, qjl):
         expected = pages.encode(layout, rows, 0, spec.shaping)
         assert (np.array(words) != expected).mean() < 0.01  # ties
         assert (
-            relative_error(*(pages.decode(layout, np.array(w)) for w in (words, expected))) < 0.01
+            relative_error(*(pages.dequantize(layout, np.array(w)) for w in (words, expected)))
+            < 0.01
         )
 
 

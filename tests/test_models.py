@@ -43,7 +43,7 @@ class DecodeThenAttend(KVCache):
         ):
             if end:
                 words = pages.encode(layout, rows[:, :end], 0, shaping)
-                rows[:, 4:end] = pages.decode(layout, words, shaping)[:, 4:]
+                rows[:, 4:end] = pages.dequantize(layout, words, shaping)[:, 4:]
         return tuple(mx.array(rows[None]) for rows in seen)
 
 

@@ -26,7 +26,7 @@ NAMES += [LATIN] if sys.platform == "linux" else []  # macOS has no such names
 
 
 def logits(folder, adapter=None):
-    model = checkpoint.read_model(open_files(folder), ModelOptions())
+    model = checkpoint.lazy_model(open_files(folder), ModelOptions())
     if adapter:
         checkpoint.fuse_adapter(model, adapter)
     return model(mx.array([[1, 2, 3]])).tolist()
@@ -40,13 +40,13 @@ def test_a_model_an_adapter_and_an_attachment(name, tiny, tmp_path, monkeypatch)
     files = open_files(folder)
     files.check()
     assert logits(folder) == logits(tiny())
-    assert checkpoint.read_tokenizer(files, False, {}).encode("hi") == [104, 105]
+    assert checkpoint.tokenizer_of(files, False, {}).encode("hi") == [104, 105]
     assert checkpoint.tensors(files).keys() == checkpoint.tensors(open_files(tiny())).keys()
     assert files.name == folder.name.replace(LATIN, "caf\\xe9")
     assert f'name="{files.name}/config.json"' in attach(folder).text
 
     lora = {"num_layers": 1, "lora_parameters": {"rank": 2, "scale": 9.0, "dropout": 0.0}}
-    model = checkpoint.read_model(files, ModelOptions())
+    model = checkpoint.lazy_model(files, ModelOptions())
     linear_to_lora_layers(model, *lora.values())
     own = {key: w + 0.1 for key, w in tree_flatten(model.parameters()) if "lora" in key}
     mx.save_safetensors("adapters.safetensors", own)

@@ -16,7 +16,7 @@ from anvil_mlx.derived import entries, upkeep
 from anvil_mlx.metal_kernels import selfcheck
 from anvil_mlx.native.calibration import auto_preset
 from anvil_mlx.native.calibration.divergence import compare
-from anvil_mlx.native.loading.load_plan import Blueprint
+from anvil_mlx.native.loading.load_plan import LoadPlan
 from anvil_mlx.native.runners.base import EXACT, CacheSettings
 from anvil_mlx.native.runners.cpu_runner import CpuRunner
 from anvil_mlx.tools import evaluation
@@ -100,7 +100,7 @@ def test_auto_allows_for_a_models_own_noise(tiny, tmp_path, monkeypatch):
             tensors[name] = tensor * 4
     mx.eval(tensors)
     mx.save_safetensors(file, tensors)
-    monkeypatch.setattr(Blueprint, "too_slow_to_measure", False)
+    monkeypatch.setattr(LoadPlan, "too_slow_to_measure", False)
     loaded = anvil_mlx.load(folder)[0].loaded
     assert loaded.settings.compressed
     caches = map(loaded.runner.new_cache, (EXACT, CacheSettings(*auto_preset.LADDER[-1])))
@@ -179,7 +179,7 @@ def test_qjls_inner_product_estimate_is_unbiased():
     spreads = []
     for qjl in False, True:
         layout = PageFormat("turbo2", "turbo2", dim, qjl).keys
-        decoded = pages.decode(layout, pages.encode(layout, keys, 1))
+        decoded = pages.dequantize(layout, pages.encode(layout, keys, 1))
         errors = (decoded * queries).sum(axis=-1)[:, :32] - 0.6
         assert abs(errors.mean()) < 4 * errors.std() / count**0.5
         spreads.append(errors.std())

@@ -156,8 +156,8 @@ def timed_script(tiny, monkeypatch):
                 calls.append("queue")
                 return super().forward(feeds)
 
-        read = Sequence.read_token
-        monkeypatch.setattr(Sequence, "read_token", lambda *a: calls.append("read") or read(*a))
+        read = Sequence.fetch_token
+        monkeypatch.setattr(Sequence, "fetch_token", lambda *a: calls.append("read") or read(*a))
         loaded = replace(load(tiny(), preset="off"), runner=Runner(script, 260, lookahead=1))
         ((_, done),) = answers(loaded, [prompt], count)
         return done, calls

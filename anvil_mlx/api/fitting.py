@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .. import routing
 from ..cache_types import PRESETS
 from ..errors import OptionError
-from ..memory.plan import Plan
+from ..memory.plan import MemoryPlan
 from ..options import ModelOptions, build, overlay, parse_options
 from ..store import catalog
 from ..store.folder import ModelFolder
@@ -52,7 +52,7 @@ class FitReport(Fit):
 class _Planner(NamedTuple):
     """What `fit` needs of an engine. A cache setting is whatever that engine plans by."""
 
-    plan: Callable[[Any], Plan]
+    plan: Callable[[Any], MemoryPlan]
     chosen: tuple[Any, tuple[str, str]]  # a setting, and its types
     presets: dict[str, tuple[Any, tuple[str, str]]]  # the first is the usual compressed one
     f16_bytes: Callable[[int], int]
@@ -152,16 +152,16 @@ def _native_planner(source: catalog.Metadata, options: ModelOptions, nodes: int 
     from ..gguf_import.repack import repacked_bytes
     from ..native.calibration import auto_preset
     from ..native.loading.identity import model_key
-    from ..native.loading.load_plan import Blueprint, cache_settings
+    from ..native.loading.load_plan import LoadPlan, cache_settings
     from ..native.mlx_lm_adapter import checkpoint
     from ..native.runners.base import CacheSettings
 
     files, notes, weights = source.files, [], None
     if isinstance(files, ModelFolder) and source.hub_weights_bytes is None and files.weight_files:
         files.check()
-        outline = checkpoint.read_model(files, options)
+        outline = checkpoint.lazy_model(files, options)
     else:
-        outline = checkpoint.outline_model(files)
+        outline = checkpoint.model_from_config(files)
         if isinstance(files, GgufModel):
             weights = None if options.weights else repacked_bytes(files)
         elif files.weights_type == "fp8" and not any("scales" in m for m in outline.modules()):
@@ -181,29 +181,29 @@ def _native_planner(source: catalog.Metadata, options: ModelOptions, nodes: int 
 
         nodes = len(hostfile.read(options.hostfile).hosts)
     nodes = nodes or 1
-    blueprint = Blueprint(files, outline, options, weights, nodes=nodes)
-    if split := blueprint.split:
+    load_plan = LoadPlan(files, outline, options, weights, nodes=nodes)
+    if split := load_plan.split:
         notes.append(
             f"It is split by {split.method} over {nodes} machines. Sizes are the fullest one's, "
             "and each is taken to have this budget."
         )
-    anatomy = blueprint.anatomy
-    settings = cache_settings(anatomy, options)
+    structure = load_plan.structure
+    settings = cache_settings(structure, options)
     if settings.compressed and not options.explicit_types:
-        record = auto_preset.Record(blueprint.identity(model_key(files, options)), files.name)
-        if not (known := blueprint.expected(settings, record)):
+        record = auto_preset.Record(load_plan.identity(model_key(files, options)), files.name)
+        if not (known := load_plan.expected(settings, record)):
             notes.append("At the first load, auto may choose a finer cache if the model needs one.")
-        elif blueprint.too_slow_to_measure:
+        elif load_plan.too_slow_to_measure:
             notes.append(f"Here auto takes {known.name}: {auto_preset.WHY_SAFE}.")
         settings = known or settings
-    if not anatomy.paged:
-        notes.append(f"Its cache cannot be compressed: {anatomy.why_not_paged}.")
+    if not structure.paged:
+        notes.append(f"Its cache cannot be compressed: {structure.why_not_paged}.")
     presets = {
         n: (CacheSettings(*types), types)
         for n, types in PRESETS.items()
-        if anatomy.paged or n == "off"
+        if structure.paged or n == "off"
     }
     chosen = settings, (settings.type_k, settings.type_v)
     return _Planner(
-        blueprint.plan, chosen, presets, blueprint.f16_bytes, anatomy.layer_kinds, notes, nodes
+        load_plan.plan, chosen, presets, load_plan.f16_bytes, structure.layer_kinds, notes, nodes
     )

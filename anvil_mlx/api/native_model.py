@@ -81,7 +81,7 @@ class Model:
             type_k, type_v = named or (settings.type_k, settings.type_v)
             qjl = settings.qjl and changes.get("type_k", type_k).startswith("turbo")
             kept = ModelOptions(type_k=type_k, type_v=type_v, qjl=qjl, sparse_v=settings.sparse_v)
-            settings = cache_settings(self.loaded.anatomy, replace(kept, **changes))
+            settings = cache_settings(self.loaded.structure, replace(kept, **changes))
         return self.loaded.runner.new_cache(settings).for_model
 
     def __call__(self, inputs: mx.array, cache: list[Any] | None = None) -> mx.array:
@@ -119,15 +119,17 @@ class Model:
 
 def adopt(model: nn.Module, options: ModelOptions, tokenizer: Any = None) -> list[Any]:
     """A compressed cache for a model that mlx-lm loaded. The model is calibrated once."""
-    anatomy = examine(model)
-    settings = cache_settings(anatomy, options)
-    runner = MlxRunner(model, anatomy, MlxKernelChoice(anatomy.paged.values(), options.kernels))
+    structure = examine(model)
+    settings = cache_settings(structure, options)
+    runner = MlxRunner(model, structure, MlxKernelChoice(structure.paged.values(), options.kernels))
     if settings.compressed:
         if "anvil_profiles" not in vars(model):
             # Loud channels are a trait of the weights, and show on random tokens too.
-            noise = np.random.default_rng(0).integers(anatomy.vocabulary, size=key_profiles.TOKENS)
+            noise = np.random.default_rng(0).integers(
+                structure.vocabulary, size=key_profiles.TOKENS
+            )
             sample = tokenizer.encode(key_profiles.sample_text()) if tokenizer else noise.tolist()
-            vars(model)["anvil_profiles"] = key_profiles.measure(runner, model, anatomy, sample)
+            vars(model)["anvil_profiles"] = key_profiles.measure(runner, model, structure, sample)
         runner.profiles = vars(model)["anvil_profiles"]
     return runner.new_cache(settings).for_model
 

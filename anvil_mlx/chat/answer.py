@@ -9,7 +9,7 @@ from .cancellation import check_cancelled
 from .events import ChatEvent, Content, Finished, Piece, Reasoning, ToolCall
 from .forced_calls import call_schema, parse_forced_call
 from .messages import Message
-from .params import Wishes
+from .params import GenerationParams
 from .parser import ReplyParser
 from .stops import Scanner
 from .template import ChatTemplate
@@ -27,7 +27,7 @@ class Answer:
         self,
         engine: Engine,
         tokens: list[int],
-        wishes: Wishes,
+        params: GenerationParams,
         parser: ReplyParser | None = None,
         boundaries: Sequence[int] = (),
         closing: str = "",
@@ -35,30 +35,30 @@ class Answer:
         encode_reasoning: Callable[[str], list[int]] | None = None,
     ) -> None:
         """`closing` ends a reasoning block. With `schema_waits`, reasoning or a call may lead."""
-        sampling = build(Sampling, {**engine.info.sampling_defaults, **wishes.sampling})
+        sampling = build(Sampling, {**engine.info.sampling_defaults, **params.sampling})
         self._request = Request(
             tokens,
             sampling,
-            wishes.max_tokens,
-            wishes.logit_bias,
-            wishes.logprobs,
-            wishes.schema,
+            params.max_tokens,
+            params.logit_bias,
+            params.logprobs,
+            params.schema,
             boundaries,
-            wishes.chat,
+            params.chat,
         )
-        self._engine, self._wishes, self._closing = engine, wishes, closing
+        self._engine, self._params, self._closing = engine, params, closing
         self._encode_reasoning = encode_reasoning or engine.tokenize
         self._parser = parser or ReplyParser(None, False)
-        self._schema_waits = schema_waits and wishes.schema is not None
-        if wishes.schema is not None:
+        self._schema_waits = schema_waits and params.schema is not None
+        if params.schema is not None:
             from ..decoding.grammar import compile_schema
 
-            compile_schema(wishes.schema)
+            compile_schema(params.schema)
         check_cancelled()
         self._generation = engine.generate(
             replace(self._request, schema=None) if self._schema_waits else self._request
         )
-        self._scanner = Scanner(wishes.stop)
+        self._scanner = Scanner(params.stop)
         self._pieces: list[Piece] = []
         self._logprobs: list[Sequence[Logprob]] = []
         self._written: list[str] = []  # as the model wrote it
@@ -69,32 +69,32 @@ class Answer:
 
     @classmethod
     def to_chat(
-        cls, template: ChatTemplate, messages: Sequence[Message], wishes: Wishes
+        cls, template: ChatTemplate, messages: Sequence[Message], params: GenerationParams
     ) -> "Answer":
         engine, marks, calls = template.engine, template.marks, template.tool_format
-        forced = wishes.tool_choice == "required"
-        variables = wishes.template_variables
-        prompt = template.encode(messages, wishes.tools, variables)
+        forced = params.tool_choice == "required"
+        variables = params.template_variables
+        prompt = template.encode(messages, params.tools, variables)
         tokens, in_reasoning = prompt.tokens, prompt.in_reasoning
         closing = f"\n{marks.end}\n\n" if marks else ""
         if (
             in_reasoning and variables.get("enable_thinking") is False
         ):  # the template cannot turn it off
             tokens, in_reasoning = tokens + engine.tokenize(closing), False
-        tokens = tokens + template.encode_opening(wishes.opening)
+        tokens = tokens + template.encode_opening(params.opening)
 
-        may_call = bool(wishes.tools) and wishes.tool_choice != "none"
+        may_call = bool(params.tools) and params.tool_choice != "none"
         if forced:
             calls = calls._replace(parse=parse_forced_call)
         parser = ReplyParser(
-            marks, in_reasoning, calls if may_call else None, wishes.tools, not wishes.opening
+            marks, in_reasoning, calls if may_call else None, params.tools, not params.opening
         )
         if forced:
-            wishes = replace(wishes, schema=call_schema(wishes))
+            params = replace(params, schema=call_schema(params))
             tokens = tokens + engine.tokenize(calls.opening)
             parser.feed(calls.opening)
-        elif wishes.tools and not may_call and len(start := engine.tokenize(calls.start)) == 1:
-            wishes = replace(wishes, logit_bias={**wishes.logit_bias, start[0]: -100.0})
+        elif params.tools and not may_call and len(start := engine.tokenize(calls.start)) == 1:
+            params = replace(params, logit_bias={**params.logit_bias, start[0]: -100.0})
         waits = not forced and (
             in_reasoning
             or may_call
@@ -103,7 +103,7 @@ class Answer:
         return cls(
             engine,
             tokens,
-            wishes,
+            params,
             parser,
             prompt.boundaries,
             closing,
@@ -112,11 +112,11 @@ class Answer:
         )
 
     @classmethod
-    def to_text(cls, engine: Engine, text: str, wishes: Wishes) -> "Answer":
+    def to_text(cls, engine: Engine, text: str, params: GenerationParams) -> "Answer":
         """Continues plain text, with no template."""
         refuse_if_far_too_long(engine, [text])
         tokens, start = engine.tokenize(text), list(engine.info.start_tokens)
-        return cls(engine, tokens if tokens[: len(start)] == start else start + tokens, wishes)
+        return cls(engine, tokens if tokens[: len(start)] == start else start + tokens, params)
 
     @property
     def prompt_tokens(self) -> int:
@@ -160,7 +160,7 @@ class Answer:
                 elif event.logprobs and event.finish_reason != "stop":
                     self._logprobs.append(event.logprobs)
                 yield from self._deliver(pieces)
-                budget = self._wishes.reasoning_budget
+                budget = self._params.reasoning_budget
                 if (
                     self._parser.in_reasoning
                     and budget is not None
@@ -174,7 +174,7 @@ class Answer:
 
     def _deliver(self, pieces: list[Piece]) -> Iterator[Piece]:
         for piece in pieces:
-            if isinstance(piece, ToolCall) and self._calls and self._wishes.one_call:
+            if isinstance(piece, ToolCall) and self._calls and self._params.one_call:
                 self._cut = "call"
             elif isinstance(piece, Content) and self._schema_waits and not self._calls:
                 self._cut = "schema"  # it has begun to answer freely
@@ -204,15 +204,15 @@ class Answer:
             yield from self._deliver(self._parser.feed(self._closing))
             self._written[-1] += self._closing
             reasoning += self._closing
-        if cut == "schema" or not self._wishes.tools:
+        if cut == "schema" or not self._params.tools:
             self._schema_waits = False
         if cut == "schema":
             self._parser = ReplyParser(None, False)
         tokens = [*self._request.tokens, *self._encode_reasoning(reasoning)]
-        left = (self._wishes.max_tokens or self._engine.info.ctx) - len(self._written)
+        left = (self._params.max_tokens or self._engine.info.ctx) - len(self._written)
         if left < 1 or len(tokens) >= self._engine.info.ctx:
             return False
-        schema = None if self._schema_waits else self._wishes.schema
+        schema = None if self._schema_waits else self._params.schema
         self._generation = self._engine.generate(
             replace(self._request, tokens=tokens, max_tokens=left, schema=schema)
         )

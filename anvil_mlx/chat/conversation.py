@@ -7,14 +7,14 @@ from typing import Any
 from ..engine import Engine
 from .answer import Answer
 from .messages import Message
-from .params import wishes_from
+from .params import params_from
 from .template import ChatTemplate
 
 
 class Conversation:
     def __init__(self, engine: Engine, flags: Mapping[str, Any]) -> None:
         self.engine = engine
-        self._wishes = wishes_from(flags)
+        self._params = params_from(flags)
         self._template = ChatTemplate(engine)
 
     def ask(
@@ -27,4 +27,4 @@ class Conversation:
         """`chat` is the id of the saved chat, if there is one."""
         first = [{"role": "system", "content": system}] if system else []
         messages = [*first, *earlier, {"role": "user", "content": question}]
-        return Answer.to_chat(self._template, messages, replace(self._wishes, chat=chat))
+        return Answer.to_chat(self._template, messages, replace(self._params, chat=chat))

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import AnvilError
 from .events import Arguments, ToolCall
-from .params import Wishes
+from .params import GenerationParams
 from .reader import Parsing, Reader
 from .tool_formats import Emit, Tool, stream_json_object, stream_json_string
 from .tool_schemas import well_formed
@@ -18,12 +18,12 @@ from .tool_schemas import well_formed
 _MORE_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "const", "enum", "minProperties"}
 
 
-def call_schema(wishes: Wishes) -> dict[str, Any]:
+def call_schema(params: GenerationParams) -> dict[str, Any]:
     """The schema of {"name": ..., "arguments": {...}}, for the tools that may be called."""
-    tools = [tool for tool in wishes.tools if wishes.tool_name in (None, tool.name)]
+    tools = [tool for tool in params.tools if params.tool_name in (None, tool.name)]
     if not tools:
         raise AnvilError(
-            f"tool_choice asks for {wishes.tool_name or 'a tool'}, which is not among the tools."
+            f"tool_choice asks for {params.tool_name or 'a tool'}, which is not among the tools."
         )
     calls, definitions = [], {}
     for number, tool in enumerate(tools):

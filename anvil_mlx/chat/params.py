@@ -9,7 +9,7 @@ from .tool_formats import Tool
 
 
 @dataclass(frozen=True)
-class Wishes:
+class GenerationParams:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # over the model's defaults
     max_tokens: int | None = None
     stop: Sequence[str] = ()
@@ -34,10 +34,10 @@ class Wishes:
         return {**({} if think is None else {"enable_thinking": think}), **self.variables}
 
 
-def wishes_from(flags: Mapping[str, Any]) -> Wishes:
+def params_from(flags: Mapping[str, Any]) -> GenerationParams:
     """`flags` are parsed sampling and chat options."""
     options = build(ChatOptions, flags)
-    return Wishes(
+    return GenerationParams(
         flags,
         options.max_tokens,
         options.stop,

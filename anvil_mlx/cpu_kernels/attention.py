@@ -9,7 +9,7 @@ from functools import cache, reduce
 from itertools import accumulate
 from typing import Any
 
-from ..turboquant.layout import HEAD, PAGE, TAIL, PageFormat, Plane
+from ..turboquant.layout import LEADING, PAGE, TAIL, PageFormat, Plane
 from . import planes
 from .compiler import emitter, read_record, task
 from .maths import exp2, lane_products, load_row, rotate, row_max, row_sum, store_row
@@ -159,8 +159,8 @@ def _start_row(
             planes.write_operand(plane, operand, row + s.operand[plane])
 
     end = tile.position + token + 1
-    tail_start = (tile.pages * PAGE).max(HEAD)
-    head_count, tail_count = end.min(HEAD), (end - tail_start).max(0)
+    tail_start = (tile.pages * PAGE).max(LEADING)
+    head_count, tail_count = end.min(LEADING), (end - tail_start).max(0)
     head_keys, head_values = exact_rows_at(view, dim, head, 0)
     tail_keys, tail_values = exact_rows_at(view, dim, head, tail_start - view.shift)
     scores = row + s.scores  # a vector for the head, then the tail
@@ -175,7 +175,7 @@ def _start_row(
         scores.store((i + 1) * LANES, found)
         return [tops[0].max(found)]
 
-    scores.store(0, score(head_keys, HEAD, head_count))
+    scores.store(0, score(head_keys, LEADING, head_count))
     tail_vectors = (tail_count + (LANES - 1)) / LANES
     top = row_max(loop(tail_vectors, score_tail, [scores.load()]))
 
@@ -251,7 +251,7 @@ def _weigh(
         planes.multiply(plane, scratch + s.matrix[plane], [r + s.operand[plane] for r in rows], 0)
         for plane in keys.planes
     ]
-    in_head = _lane_numbers() < select(page > 0, constant(0.0, F32), HEAD)
+    in_head = _lane_numbers() < select(page > 0, constant(0.0, F32), LEADING)
     needed = constant(0, I64)
     for i, row in enumerate(rows):
         parts = [_scaled(p, key_words, x[i]) for p, x in zip(keys.planes, products, strict=True)]

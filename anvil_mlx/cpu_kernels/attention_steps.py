@@ -38,7 +38,7 @@ class PlannedStep(NamedTuple):
     arguments: tuple[int, ...]
 
 
-class Plan(Program):
+class BatchProgram(Program):
     """A program whose tasks are counted anew for each batch."""
 
     def __init__(self, steps: Sequence[PlannedStep]) -> None:
@@ -143,7 +143,7 @@ class LoneAttention:
 
     def __init__(self, spec: LayerSpec, query_heads: int, pool: Pool) -> None:
         self._steps, self._pool = AttentionSteps([spec], query_heads, pool.threads), pool
-        self._plan = Plan(self._steps.of_layer(0))
+        self._plan = BatchProgram(self._steps.of_layer(0))
         self._no_turn = np.repeat([1.0, 0.0], spec.format.dim // 2)
 
     def __call__(self, window: Window, queries: Floats, keys: Floats, values: Floats) -> Floats:

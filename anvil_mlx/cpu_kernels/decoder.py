@@ -10,7 +10,15 @@ from numpy.typing import NDArray
 
 from ..kernels.interface import CPU_CHUNK, LayerSpec
 from . import matmul
-from .attention_steps import AttentionSteps, Floats, Plan, PlannedStep, Windows, Work, token_tasks
+from .attention_steps import (
+    AttentionSteps,
+    BatchProgram,
+    Floats,
+    PlannedStep,
+    Windows,
+    Work,
+    token_tasks,
+)
 from .compiler import address, allocate, compiled
 from .matmul import ADD, STORE, SWIGLU
 from .pool import Pool
@@ -63,8 +71,10 @@ class Decoder:
         self._scratch = allocate((pool.threads, matmul.scratch_bytes(widest)), np.uint8)
 
         self._embed = _embedder(weights.embedding.encoding.name)
-        self._body = Plan([step for i in range(len(specs)) for step in self._layer_steps(i)])
-        self._head = Plan(
+        self._body = BatchProgram(
+            [step for i in range(len(specs)) for step in self._layer_steps(i)]
+        )
+        self._head = BatchProgram(
             self._linear(self._hidden, weights.head, self._logits, STORE, weights.norm)
         )
 

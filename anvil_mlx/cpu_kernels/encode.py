@@ -8,7 +8,7 @@ from operator import or_
 from typing import Any
 
 from ..turboquant.codebooks import midpoints
-from ..turboquant.layout import HEAD, PAGE, UNIFORM_PEAK, PageLayout, Plane
+from ..turboquant.layout import LEADING, PAGE, UNIFORM_PEAK, PageLayout, Plane
 from ..turboquant.packing import RUN, each_slot, slot_bits, slot_shifts
 from .compiler import emitter, read_record, task
 from .maths import TINY, load_row, rotate, store_row
@@ -58,7 +58,7 @@ def _encode_page(name: str, a: Any, view: Any, head: Value, page: Value, memory:
     for layout, exact in zip((page_format.keys, page_format.values), sources, strict=True):
         words = page_at(view, layout, head, page)
         if layout.has_mean:
-            first = select(page > 0, constant(0, I64), HEAD)
+            first = select(page > 0, constant(0, I64), LEADING)
             mean = _mean(exact + first * dim, dim, first.like(PAGE) - first)
             store_row((words + layout.mean_start).of(I16), mean)
         with each(PAGE) as token:

@@ -24,7 +24,7 @@ from ..engine import (
     answer_limit,
 )
 from ..errors import EngineError
-from ..memory.plan import Plan
+from ..memory.plan import MemoryPlan
 from .vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -44,8 +44,8 @@ class Launch:
 
     info: EngineInfo
     vocabulary: Vocabulary
-    plan: Plan
-    f16_plan: Plan
+    plan: MemoryPlan
+    f16_plan: MemoryPlan
     slots: int
     cells: int  # tokens that all the slots can hold together
     threads: int

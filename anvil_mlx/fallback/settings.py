@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..errors import OptionError
 from ..memory.budget import Budget, memory_budget
-from ..memory.plan import SMALLEST_CTX, UNSTATED_CTX, Plan, Sizes
+from ..memory.plan import SMALLEST_CTX, UNSTATED_CTX, MemoryPlan, Sizes
 from ..options import ModelOptions
 from ..store.gguf_model import GgufModel
 from .builds import Build
@@ -51,9 +51,9 @@ class Planner:
         for flag in filter(refused.get, refused):
             raise OptionError(f"{flag} is for the native engine, and this model runs on llama.cpp.")
 
-    def plan(self, types: Types) -> Plan:
+    def plan(self, types: Types) -> MemoryPlan:
         sizes = partial(self._sizes, types)
-        return Plan(
+        return MemoryPlan(
             sizes, self._budget(sizes(SMALLEST_CTX).total), self.model.max_ctx or UNSTATED_CTX
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..turboquant.arrays import Array, namespace
-from ..turboquant.layout import HEAD, PAGE, PageFormat, PageLayout, pages_seen_from
+from ..turboquant.layout import LEADING, PAGE, PageFormat, PageLayout, pages_seen_from
 from ..turboquant.shaping import Shaping, shaping_for
 
 MAX_STEP = 8  # up to this many tokens are a decoding step, drafts included; more are a prefill
@@ -56,7 +56,7 @@ class Buffers:
 
 def exact_shift(tail_page: int) -> int:
     """A token past the head lies in row `position - shift` of the exact buffers."""
-    return tail_page * PAGE - HEAD if tail_page else 0
+    return tail_page * PAGE - LEADING if tail_page else 0
 
 
 class Window(NamedTuple):

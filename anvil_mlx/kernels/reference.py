@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from ..turboquant import pages
-from ..turboquant.layout import HEAD, PAGE, PageLayout
+from ..turboquant.layout import LEADING, PAGE, PageLayout
 from ..turboquant.shaping import Shaping
 from .interface import MAX_STEP, Window, exact_shift
 
@@ -55,19 +55,19 @@ def _blocks(window: Window) -> Iterator[tuple[mx.array, mx.array, mx.array]]:
 
     shift = exact_shift(window.tail_page)
     rows = mx.arange(positions.stop - shift)
-    at = mx.where(rows < HEAD, rows, rows + shift)
+    at = mx.where(rows < LEADING, rows, rows + shift)
     causal = at <= mx.array(list(positions))[:, None]
     yield (
         buffers.exact_keys[:, : len(rows)].astype(mx.float32),
         buffers.exact_values[:, : len(rows)].astype(mx.float32),
-        causal & ((at < HEAD) | (at >= packed_end)),
+        causal & ((at < LEADING) | (at >= packed_end)),
     )
 
     for first in range(0, seen[-1], BLOCK_PAGES):
         last = min(first + BLOCK_PAGES, seen[-1])
         at = mx.arange(first * PAGE, last * PAGE)
         yield (
-            pages.decode(spec.format.keys, buffers.key_pages[:, first:last], spec.shaping),
-            pages.decode(spec.format.values, buffers.value_pages[:, first:last]),
-            (at >= HEAD) & (at < packed_end),
+            pages.dequantize(spec.format.keys, buffers.key_pages[:, first:last], spec.shaping),
+            pages.dequantize(spec.format.values, buffers.value_pages[:, first:last]),
+            (at >= LEADING) & (at < packed_end),
         )

@@ -1,6 +1,6 @@
 """The bookkeeping of one layer's cache, on NumPy or MLX arrays.
 
-    position   0   HEAD          tail_page * PAGE     sealed * PAGE        offset
+    position   0   LEADING          tail_page * PAGE     sealed * PAGE        offset
     packed     |---|=====================================|
     exact      |===|                 |=====================================|
 
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 from ..kernels.interface import MAX_STEP, Buffers, LayerSpec, Window, exact_shift
 from ..turboquant import pages
 from ..turboquant.arrays import Array, namespace
-from ..turboquant.layout import HEAD, PAGE, TAIL, pages_seen_from
+from ..turboquant.layout import LEADING, PAGE, TAIL, pages_seen_from
 from .sizes import exact_rows, page_capacity
 
 
@@ -177,12 +177,12 @@ class PagedCache:
     def _move_tail(self, tail_page: int, rows: int) -> None:
         """New exact buffers of `rows` rows, whose tail starts at `tail_page`."""
         dropped = exact_shift(tail_page) - exact_shift(self._tail_page)
-        used = max(self.offset - exact_shift(tail_page), HEAD)
+        used = max(self.offset - exact_shift(tail_page), LEADING)
 
         def moved(old: Array) -> Array:
             new = namespace(old).zeros((len(old), rows, old.shape[2]), old.dtype)
-            new[:, :HEAD] = old[:, :HEAD]
-            new[:, HEAD:used] = old[:, HEAD + dropped : used + dropped]
+            new[:, :LEADING] = old[:, :LEADING]
+            new[:, LEADING:used] = old[:, LEADING + dropped : used + dropped]
             return new
 
         old = self.buffers
@@ -198,12 +198,12 @@ class PagedCache:
         words = [copy.copy(side[:, page : page + 1]) for side in (key_pages, value_pages)]
         self._tail_page = page
         self._cut = _CutPage(page, kept, *words) if kept else None
-        first = 0 if page else HEAD  # the head never left
+        first = 0 if page else LEADING  # the head never left
         layouts = self.spec.format.keys, self.spec.format.values
         for layout, side_words, rows in zip(layouts, words, exact, strict=True):
             if kept > first:
-                decoded = pages.decode(layout, side_words, self.spec.shaping)[:, first:kept]
-                rows[:, HEAD : HEAD + kept - first] = decoded.astype(rows.dtype)
+                decoded = pages.dequantize(layout, side_words, self.spec.shaping)[:, first:kept]
+                rows[:, LEADING : LEADING + kept - first] = decoded.astype(rows.dtype)
         self._resize_pages(page_capacity(page))
 
     def _refill(self, cut: _CutPage) -> None:

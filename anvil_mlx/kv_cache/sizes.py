@@ -1,7 +1,7 @@
 """How much the cache allocates. The memory plan calls these too."""
 
 from ..kernels.interface import MAX_STEP
-from ..turboquant.layout import HEAD, PAGE, TAIL, PageFormat, pages_seen_from
+from ..turboquant.layout import LEADING, PAGE, TAIL, PageFormat, pages_seen_from
 
 ROW_GROUP = 16  # kernels read exact rows this many at a time
 _LONGEST_TAIL = TAIL - 1 + PAGE - 1 + 2 * MAX_STEP  # with a step to roll back and a step to add
@@ -9,7 +9,7 @@ _LONGEST_TAIL = TAIL - 1 + PAGE - 1 + 2 * MAX_STEP  # with a step to roll back a
 
 def exact_rows(tail_tokens: int = 0) -> int:
     """The rows of an exact buffer. It is larger than usual only while a prefill chunk is in it."""
-    return HEAD + _round_up(max(tail_tokens, _LONGEST_TAIL), ROW_GROUP)
+    return LEADING + _round_up(max(tail_tokens, _LONGEST_TAIL), ROW_GROUP)
 
 
 def page_capacity(pages: int) -> int:

@@ -35,7 +35,7 @@ class Sizes(NamedTuple):
         return self.kv + self.state + self.copies
 
 
-class Plan(NamedTuple):
+class MemoryPlan(NamedTuple):
     """One model with one cache setting, on one budget."""
 
     sizes: Callable[[int], Sizes]

@@ -83,8 +83,8 @@ inline int pages_for(int position, int tail_page) {
 
 // The row of the exact buffers that holds `position`.
 inline int exact_row(int position, int tail_page) {
-  if (position < HEAD_TOKENS) return position;
-  return position - max(tail_page * PAGE_TOKENS - HEAD_TOKENS, 0);
+  if (position < LEADING_TOKENS) return position;
+  return position - max(tail_page * PAGE_TOKENS - LEADING_TOKENS, 0);
 }
 
 // One vector from any buffer, spread over a SIMD group. The padding is zero.

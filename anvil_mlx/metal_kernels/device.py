@@ -76,7 +76,7 @@ class MetalKernels:
         elif step:
             return self._flash.attend(window, queries, scale, sinks, TYPE_NAMES[queries.dtype])
         else:
-            keys, values = self._flash.decode(window, TYPE_NAMES[queries.dtype])
+            keys, values = self._flash.dequantize(window, TYPE_NAMES[queries.dtype])
         return _attend_in_parts(queries, keys, values, scale, sinks)
 
 

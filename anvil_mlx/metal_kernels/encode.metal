@@ -154,7 +154,7 @@ const auto page_rows = rows + slot * size_t(PAGE_TOKENS * DIM);
 device uint* page = words + slot * size_t(SIDE == KEYS ? KEY_WORDS : VALUE_WORDS);
 
 if (CENTRED) {
-  const int first = sizes[0] + page_index == 0 ? HEAD_TOKENS : 0;
+  const int first = sizes[0] + page_index == 0 ? LEADING_TOKENS : 0;
   for (int pair = index; pair < DIM / 2; pair += THREADS) {
     uint both = 0;
     UNROLLED for (int i = 0; i < 2; i++) {

@@ -9,7 +9,7 @@
 //   prepared  (query heads * length, ROW_SIZE), the output
 
 constant constexpr int SIMD_GROUPS = THREADS / SIMD_WIDTH;
-constant constexpr int MOST_EXACT = HEAD_TOKENS + TAIL_TOKENS - 1 + PAGE_TOKENS;
+constant constexpr int MOST_EXACT = LEADING_TOKENS + TAIL_TOKENS - 1 + PAGE_TOKENS;
 constant constexpr int PER_GROUP = (MOST_EXACT + SIMD_GROUPS - 1) / SIMD_GROUPS;
 constant constexpr float LOG2_E = 1.4426950408889634f;
 
@@ -34,7 +34,7 @@ const int start = sizes[0], length = sizes[1], tail_page = sizes[2], exact_rows 
 const int lane = int(thread_index_in_simdgroup), simd_group = int(simdgroup_index_in_threadgroup);
 const int row = int(threadgroup_position_in_grid.x);
 const int query_head = row / length, head = query_head / GROUP, position = start + row % length;
-const int tail_start = max(pages_for(position, tail_page) * PAGE_TOKENS, HEAD_TOKENS);
+const int tail_start = max(pages_for(position, tail_page) * PAGE_TOKENS, LEADING_TOKENS);
 device float* out = prepared + row * ROW_SIZE;
 
 float query[PER_LANE];
@@ -47,7 +47,7 @@ int offsets[PER_GROUP];
 float top = MASKED;
 UNROLLED for (int j = 0; j < PER_GROUP; j++) {
   const int nth = simd_group + j * SIMD_GROUPS;
-  const int at = nth < HEAD_TOKENS ? nth : tail_start + nth - HEAD_TOKENS;
+  const int at = nth < LEADING_TOKENS ? nth : tail_start + nth - LEADING_TOKENS;
   offsets[j] = (head * exact_rows + (at <= position ? exact_row(at, tail_page) : 0)) * DIM;
   float key[PER_LANE];
   load_vector(key, exact_keys, size_t(offsets[j]), lane);

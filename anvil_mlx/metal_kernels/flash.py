@@ -73,7 +73,7 @@ class Flash:
         )
         return launch([rows, *shaping, self._gpu.constants((first_page,), "int32")])
 
-    def decode(self, window: Window, dtype: str) -> list[Array]:
+    def dequantize(self, window: Window, dtype: str) -> list[Array]:
         """Keys and values (1, heads, tokens, dim) as a prefill sees them."""
         spec, buffers, tokens = window.spec, window.buffers, window.start + window.length
         sizes = tokens, window.pages_for(window.start), window.tail_page
@@ -82,7 +82,7 @@ class Flash:
         )
         return [
             self._gpu.launcher(
-                kernel("decode", spec.format, dtype, SIDE=side),
+                kernel("dequantize", spec.format, dtype, SIDE=side),
                 (_ceil_divide(tokens, PAGE), spec.heads, 1),
                 (1, spec.heads, tokens, spec.format.dim),
                 dtype,

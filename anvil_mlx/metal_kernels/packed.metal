@@ -189,7 +189,7 @@ for (int chunk = split * split_pages; chunk < end_page; chunk += CHUNK) {
   }
   UNROLLED for (int r = 0; r < ROWS; r++) {
     // Only the last page can be one that the earlier rows of a step still read exact.
-    bool hidden = page_index >= end_page || (page_index == 0 && token < HEAD_TOKENS);
+    bool hidden = page_index >= end_page || (page_index == 0 && token < LEADING_TOKENS);
     if (page_index == pages - 1) {
       hidden |= pages_for(start + min(first_row + r, last_row) % length, tail_page) < pages;
     }

@@ -140,7 +140,7 @@ def _extra_loss(
         else 1
     )
     ours, reference = (
-        np.linalg.norm((pages.decode(layout, np.array(words), shaping) - exact) * weight)
+        np.linalg.norm((pages.dequantize(layout, np.array(words), shaping) - exact) * weight)
         for words in (
             kernels.encode(layout, rows, 0, spec.shaping),
             pages.encode(layout, exact, 0, shaping),

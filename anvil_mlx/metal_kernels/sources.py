@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from ..turboquant.arrays import FLOAT16_MAX
-from ..turboquant.layout import HEAD, PAGE, STRETCH, TAIL, UNIFORM_STEP, PageFormat, Plane
+from ..turboquant.layout import LEADING, PAGE, STRETCH, TAIL, UNIFORM_STEP, PageFormat, Plane
 from ..turboquant.packing import RUN
 from ..turboquant.rotation import hadamard_size, signs
 
 # Threads in a group, inputs, output. Some Apple GPUs refuse large groups, so none is over 256.
 SIGNATURES = {
     "encode": (256, ("rows", "balances", "metric", "sizes"), "words"),
-    "decode": (256, ("pages", "exact", "balances", "sizes"), "decoded"),
+    "dequantize": (256, ("pages", "exact", "balances", "sizes"), "decoded"),
     "exact": (
         256,
         ("queries", "exact_keys", "exact_values", "balances", "sinks", "sizes", "factors"),
@@ -68,7 +68,7 @@ def _format_constants(page_format: PageFormat) -> dict[str, Any]:
     return {
         "DIM": dim,
         "PAGE_TOKENS": PAGE,
-        "HEAD_TOKENS": HEAD,
+        "LEADING_TOKENS": LEADING,
         "TAIL_TOKENS": TAIL,
         "HADAMARD_SIZE": hadamard_size(dim),
         "UNIFORM_STEP": UNIFORM_STEP,

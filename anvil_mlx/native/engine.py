@@ -34,7 +34,7 @@ class NativeEngine:
     def __init__(self, model: LoadedModel, slots: int = 1) -> None:
         self.model = model
         self.info = _describe(model)
-        self._vocabulary = Vocabulary(model.tokenizer, model.anatomy.vocabulary)
+        self._vocabulary = Vocabulary(model.tokenizer, model.structure.vocabulary)
         new_cache = partial(model.runner.new_cache, model.settings)
         cap = model.options.disk_cache if model.ranks == 1 else 0
         identity = key(model.identity, model.settings, self.info.kernels)
@@ -210,7 +210,7 @@ def _describe(model: LoadedModel) -> EngineInfo:
         type_k=model.settings.type_k,
         type_v=model.settings.type_v,
         draft=model.draft,
-        vocabulary=model.anatomy.vocabulary,
+        vocabulary=model.structure.vocabulary,
         chat_template=template.get("default") if isinstance(template, dict) else template,
         start_tokens=[t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id],
         special_tokens=tokenizer.special_tokens_map,

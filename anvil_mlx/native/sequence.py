@@ -49,7 +49,7 @@ class Sequence:
         self.cancelled = False
         self.finish_reason: str | None = None
         self.tokens = list(request.tokens)  # the prompt, then the answer so far
-        self.unread: deque[Drawn] = deque()
+        self.pending: deque[Drawn] = deque()
         self.prefix = Prefix(SequenceCache([]))
         self.fed = 0  # how many tokens are in the cache
         self.prefill_end = len(self.tokens) - 1  # the last token is the one that is answered
@@ -83,14 +83,14 @@ class Sequence:
     @property
     def room(self) -> int:
         """How many more tokens it may draw."""
-        return self._limit - self.generated - len(self.unread)
+        return self._limit - self.generated - len(self.pending)
 
     @property
     def unprefilled(self) -> int:
         return max(self.prefill_end - self.fed, 0)
 
     @property
-    def must_read_before_drawing(self) -> bool:
+    def must_fetch_before_drawing(self) -> bool:
         return self._constraint is not None
 
     def start(self, prefix: Prefix) -> None:
@@ -104,11 +104,11 @@ class Sequence:
         if self._constraint:
             xp = namespace(logits)
             allowed = xp.where(xp.asarray(self._constraint.allowed()), logits, -np.inf)
-        self.unread.append(Drawn(self._sampler(allowed), logits))
+        self.pending.append(Drawn(self._sampler(allowed), logits))
 
-    def read_token(self, drafted: int | None = None) -> int:
+    def fetch_token(self, drafted: int | None = None) -> int:
         """Wait for the oldest token drawn, and hand out its text. `drafted` was the guess at it."""
-        drawn = self.unread.popleft()
+        drawn = self.pending.popleft()
         token = drawn.token.item()
         self._last_token = time.perf_counter()
         self._first_token = self._first_token or self._last_token
@@ -123,9 +123,9 @@ class Sequence:
         self.events.put(Text(text, token, self.finish_reason, token == drafted, logprobs, logits))
         return token
 
-    def read_all(self, but: int = 0) -> None:
-        while len(self.unread) > but and not (self.finish_reason or self.error):
-            self.read_token()
+    def fetch_tokens(self, but: int = 0) -> None:
+        while len(self.pending) > but and not (self.finish_reason or self.error):
+            self.fetch_token()
 
     def slot(self) -> Slot:
         prompt = len(self.request.tokens)
@@ -138,7 +138,7 @@ class Sequence:
         self.events.put(self.error or self._done(bytes_by_rank or [0]))
         self.drop_cache()
         self.drafter_state = {}
-        self.unread.clear()
+        self.pending.clear()
         self.ended.set()
 
     def _text_of(self, token: int) -> str:

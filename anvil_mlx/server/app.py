@@ -133,13 +133,13 @@ class App:
         await self._refusal(request, failure)(scope, receive, send)
 
     def _count(self, exchange: Exchange) -> int:
-        messages, wishes = exchange.read()
+        messages, params = exchange.read()
         with self.models.using(exchange.body.model) as served:
             check_cancelled()
             limit = max(served.engine.info.ctx, _EXACT_COUNT)
             try:
                 prompt = served.template.encode(
-                    served.with_system(messages), wishes.tools, wishes.template_variables, limit
+                    served.with_system(messages), params.tools, params.template_variables, limit
                 )
             except ContextOverflowError as error:
                 return error.prompt_tokens

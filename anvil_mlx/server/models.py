@@ -13,7 +13,7 @@ from typing import Any
 from ..api.fitting import fit
 from ..chat.cancellation import check_cancelled
 from ..chat.messages import Message
-from ..chat.params import Wishes, wishes_from
+from ..chat.params import GenerationParams, params_from
 from ..chat.template import ChatTemplate
 from ..engine import Engine
 from ..errors import AnvilError
@@ -43,17 +43,17 @@ class Served:
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.engine)
 
-    def with_defaults(self, wishes: Wishes) -> Wishes:
-        defaults = wishes_from(self._flags)
+    def with_defaults(self, params: GenerationParams) -> GenerationParams:
+        defaults = params_from(self._flags)
         unset = [
             name
             for name in ("max_tokens", "think", "reasoning_budget")
-            if getattr(wishes, name) is None
+            if getattr(params, name) is None
         ]
         return replace(
-            wishes,
-            sampling={**defaults.sampling, **wishes.sampling},
-            stop=wishes.stop or defaults.stop,
+            params,
+            sampling={**defaults.sampling, **params.sampling},
+            stop=params.stop or defaults.stop,
             **{name: getattr(defaults, name) for name in unset},
         )
 

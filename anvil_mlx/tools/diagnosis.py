@@ -81,7 +81,7 @@ def _diagnose_native(options: ModelOptions, files: ModelFiles | None) -> dict[st
 
     from ..metal_kernels import selfcheck
     from ..native.backends import kernel_choice
-    from ..native.loading.load_plan import Blueprint, cache_settings
+    from ..native.loading.load_plan import LoadPlan, cache_settings
     from ..native.mlx_lm_adapter import checkpoint
     from ..native.runners.base import CacheSettings
 
@@ -89,12 +89,14 @@ def _diagnose_native(options: ModelOptions, files: ModelFiles | None) -> dict[st
     if files:
         is_gguf = isinstance(files, GgufModel)
         outline = (
-            checkpoint.outline_model(files) if is_gguf else checkpoint.read_model(files, options)
+            checkpoint.model_from_config(files)
+            if is_gguf
+            else checkpoint.lazy_model(files, options)
         )
-        blueprint = Blueprint(files, outline, options)
-        kernels, obstacle = blueprint.kernels, blueprint.obstacle
+        load_plan = LoadPlan(files, outline, options)
+        kernels, obstacle = load_plan.kernels, load_plan.obstacle
         variants = kernel_choice.variants(
-            blueprint.attention, cache_settings(blueprint.anatomy, options)
+            load_plan.attention, cache_settings(load_plan.structure, options)
         )
     else:
         default = "metal" if has_metal else "cpu" if find_spec("numba") else "reference"

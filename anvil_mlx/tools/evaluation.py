@@ -59,8 +59,10 @@ def evaluate(
     progress: Callable[[int, int], None] = lambda *_: None,
 ) -> list[Quality]:
     """The exact cache comes first. The second half of `length` tokens is scored."""
-    if not model.anatomy.paged:
-        raise AnvilError(f"This model's cache cannot be compressed: {model.anatomy.why_not_paged}.")
+    if not model.structure.paged:
+        raise AnvilError(
+            f"This model's cache cannot be compressed: {model.structure.why_not_paged}."
+        )
     runner, source = model.runner, model.tokenizer.encode(text[: 32 * length])
     length = min(length, len(source))
     if length < FEWEST_TOKENS:
@@ -81,7 +83,7 @@ def evaluate(
         return compare(runner, tokens, caches, scored_from, step, advance), caches
 
     prose, caches = run(source[:length], length // 2)
-    paged = model.anatomy.paged
+    paged = model.structure.paged
     values = (length - 1) * sum(2 * layer.heads * layer.dim for layer in paged.values())
     bits = [8 * sum(c.layers[i].nbytes for i in paged) / values for c in caches[: len(settings)]]
     bits = [16.0, *bits[1:], *(rival.bits for rival in rivals.values())]

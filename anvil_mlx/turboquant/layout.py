@@ -22,7 +22,7 @@ from .packing import RUN
 
 FORMAT_VERSION = 1
 PAGE = 64
-HEAD = 4  # the first tokens, which draw much of the attention, stay exact
+LEADING = 4  # the first tokens, which draw much of the attention, stay exact
 TAIL = 32  # so do at least this many of the last
 
 STRETCH = 0.1  # an encoder also tries a vector this much smaller and larger, and keeps the best fit

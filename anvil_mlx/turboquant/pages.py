@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from .arrays import Array, namespace, to_float16
 from .codec import TINY, nearest_codes, root_mean_square, unbiased_scale
-from .layout import HEAD, PAGE, UNIFORM_PEAK, PageLayout, Plane
+from .layout import LEADING, PAGE, UNIFORM_PEAK, PageLayout, Plane
 from .packing import pack, unpack
 from .rotation import rotation_matrix
 from .shaping import Shaping, round_in_turn
@@ -32,7 +32,7 @@ def encode(
     return _to_words(layout, _quantize(layout, rows, mean, shaping))
 
 
-def decode(layout: PageLayout, words: Array, shaping: Shaping | None = None) -> Array:
+def dequantize(layout: PageLayout, words: Array, shaping: Shaping | None = None) -> Array:
     """Words (heads, pages, layout.words) to float32 rows (heads, pages * PAGE, dim)."""
     xp = namespace(words)
     page = from_words(layout, words)
@@ -101,7 +101,7 @@ def _page_means(rows: Array, first_page: int) -> Array:
     """Without the head tokens, whose keys are unlike all others and are never read from a page."""
     xp = namespace(rows)
     positions = first_page * PAGE + xp.arange(rows.shape[1] * PAGE).reshape(-1, PAGE, 1)
-    counted = (positions >= HEAD).astype(xp.float32)
+    counted = (positions >= LEADING).astype(xp.float32)
     total = (rows * counted).sum(axis=-2, keepdims=True)
     return to_float16(total / counted.sum(axis=-2, keepdims=True))
 

@@ -72,7 +72,7 @@ def evaluate(
             name: flags | {"preset": name} for name in (turbo_keys if flags.get("qjl") else PRESETS)
         }
     settings = {
-        name: cache_settings(loaded.anatomy, build(ModelOptions, f)) for name, f in asked.items()
+        name: cache_settings(loaded.structure, build(ModelOptions, f)) for name, f in asked.items()
     }
 
     with progress_bar() as progress:

@@ -27,7 +27,8 @@ _VERDICTS = {
 def fit(
     model: Annotated[str | None, model_argument("Default: rank the registered models.")] = None,
     nodes: Annotated[
-        int | None, typer.Option(metavar="N", help="Plan for a split over this many machines.")
+        int | None,
+        typer.Option(metavar="N", help="Plan for a split over this many machines."),
     ] = None,
     as_json: AsJson = False,
     *,

@@ -14,7 +14,7 @@ from anvil_mlx.activity import in_effect
 from anvil_mlx.chat.answer import Answer
 from anvil_mlx.chat.attachments import attach, read_text
 from anvil_mlx.chat.conversation import Conversation
-from anvil_mlx.chat.params import wishes_from
+from anvil_mlx.chat.params import params_from
 from anvil_mlx.engine import Engine
 from anvil_mlx.errors import AnvilError
 from anvil_mlx.options import ALL_GROUPS, overlay
@@ -99,7 +99,7 @@ def _save(name: str, flags: Flags) -> None:
 
 def _answer_once(engine: Engine, prompt: str, flags: Flags, raw: bool, as_json: bool) -> None:
     answer = (
-        Answer.to_text(engine, prompt, wishes_from(flags))
+        Answer.to_text(engine, prompt, params_from(flags))
         if raw
         else Conversation(engine, flags).ask(prompt, system=flags.get("system"))
     )

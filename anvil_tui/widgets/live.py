@@ -65,7 +65,7 @@ class Live(VerticalScroll):
             f"{'slots':<10}{len(busy)} of {model['slots']} busy, {model['queued']} queued",
         ]
         for slot in busy:
-            form = "read {read_tokens:,} of {prompt_tokens:,}, wrote {generated_tokens:,}"
+            form = "read {prefilled_tokens:,} of {prompt_tokens:,}, wrote {generated_tokens:,}"
             lines.append(" " * 10 + form.format(**slot))
         sparse = "not counted" if skipped is None else f"{skipped:.0%} of value pages skipped"
         return "\n".join([*lines, f"{'Sparse V':<10}{sparse}"])

@@ -16,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from anvil_mlx.kernels.interface import SPARSE_V_BUDGET, Buffers, Window, exact_shift
 from anvil_mlx.metal_kernels.flash import Flash
 from anvil_mlx.turboquant import pages
-from anvil_mlx.turboquant.layout import HEAD, PAGE, PageFormat, pages_seen_from
+from anvil_mlx.turboquant.layout import LEADING, PAGE, PageFormat, pages_seen_from
 from anvil_mlx.turboquant.shaping import Shaping, shaping_for
 
 from .gpu import CudaGpu
@@ -47,8 +47,8 @@ def random_cache(flash, page_format, heads, tokens, length, dtype, budget=0.0, s
     packed, tail_page = pages_seen_from(tokens - 1), pages_seen_from(tokens - length)
     sides = [(page_format.keys, keys), (page_format.values, values)]
     words = [flash.encode(layout, rows[:, : packed * PAGE], 0, shaping) for layout, rows in sides]
-    tail = HEAD + exact_shift(tail_page)
-    exact = [torch.cat([rows[:, :HEAD], rows[:, tail:]], dim=1) for rows in (keys, values)]
+    tail = LEADING + exact_shift(tail_page)
+    exact = [torch.cat([rows[:, :LEADING], rows[:, tail:]], dim=1) for rows in (keys, values)]
     spec = SimpleNamespace(format=page_format, heads=heads, shaping=shaping, skip_budget=budget)
     return (
         Window(spec, Buffers(*words, *exact), tokens - length, length, tail_page, range(0)),
@@ -70,7 +70,7 @@ def check(page_format, query_heads, heads, length, dtype, tokens, by_magnitude):
         words = words.cpu().numpy()
         expected = pages.encode(layout, rows[:, : 8 * PAGE].float().cpu().numpy(), 0, shaping)
         differing = max(differing, (words[:, :8] != expected).mean())
-        decoded.append(torch.from_numpy(pages.decode(layout, words, shaping)).cuda())
+        decoded.append(torch.from_numpy(pages.dequantize(layout, words, shaping)).cuda())
 
     def seen_from(position):
         sides, end = (
@@ -78,7 +78,7 @@ def check(page_format, query_heads, heads, length, dtype, tokens, by_magnitude):
             window.pages_for(position) * PAGE,
         )
         for side, rows in zip(sides, decoded, strict=True):
-            side[:, HEAD:end] = rows[:, HEAD:end]
+            side[:, LEADING:end] = rows[:, LEADING:end]
         return sides
 
     queries = torch.randn((1, query_heads, length, dim), device="cuda").to(exact[0].dtype)
@@ -87,7 +87,7 @@ def check(page_format, query_heads, heads, length, dtype, tokens, by_magnitude):
         keys, values = seen_from(window.start + row)
         scores = queries[0, :, row].double().reshape(heads, -1, dim) @ keys.mT * dim**-0.5
         errors.append(error(attended[0, :, row], (scores.softmax(-1) @ values).reshape(-1, dim)))
-    for got, expected in zip(flash.decode(window, dtype), seen_from(window.start), strict=True):
+    for got, expected in zip(flash.dequantize(window, dtype), seen_from(window.start), strict=True):
         errors.append(error(got[0, :, : window.start + 1], expected))
     passed = differing < 0.02 and all(e < (4e-3 if dtype == "bfloat16" else 5e-4) for e in errors)
     print(f"{'ok  ' if passed else 'FAIL'} {page_format} {dtype} {tokens} tokens: "

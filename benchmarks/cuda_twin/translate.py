@@ -29,7 +29,7 @@ def cuda_source(kernel, input_types, output_type):
         return text
 
     # Groups to leave room for. With no number, nvcc gives these too few registers.
-    resident = {"packed": ", 4", "decode": ", 1", "encode": ", 1"}.get(kernel.file, "")
+    resident = {"packed": ", 4", "dequantize": ", 1", "encode": ", 1"}.get(kernel.file, "")
     inputs = zip(input_types, kernel.inputs, strict=True)
     parameters = "".join(f"const {C_TYPES[kind]}* __restrict__ {name}, " for kind, name in inputs)
     return (

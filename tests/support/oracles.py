@@ -30,13 +30,13 @@ def random_rows(heads, tokens, dim, seed=0, centre=0.0):
     return (rows.astype(np.float16).view(np.uint16) & 0xFFF8).view(np.float16).astype(np.float32)
 
 
-def decoded_pages(cache):
+def dequantized_pages(cache):
     """All that a cache's page buffers hold, as keys and values (heads, tokens, dim)."""
     spec, buffers = cache.spec, cache.buffers
-    keys = pages.decode(
+    keys = pages.dequantize(
         spec.format.keys, np.array(buffers.key_pages), Shaping(*map(np.array, spec.shaping))
     )
-    return keys, pages.decode(spec.format.values, np.array(buffers.value_pages))
+    return keys, pages.dequantize(spec.format.values, np.array(buffers.value_pages))
 
 
 def attention(queries, exact, packed, start, scale, sinks=None, packed_end=None):

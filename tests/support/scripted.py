@@ -116,6 +116,6 @@ def scripted_engine(folder, script, slots=1, lookahead=0, **options):
             ModelFolder(folder),
             ModelOptions(kernels="reference", preset="off", **{"draft": "off"} | options),
         )
-        return replace(model, runner=ScriptedRunner(script, model.anatomy.vocabulary, lookahead))
+        return replace(model, runner=ScriptedRunner(script, model.structure.vocabulary, lookahead))
 
     return ThreadedEngine(load, slots)

@@ -12,7 +12,7 @@ from ...kv_cache import sizes as cache_sizes
 from ...memory.plan import Sizes
 from ...metal_kernels import device as metal
 from ...turboquant.layout import PAGE
-from ..mlx_lm_adapter.structure import Anatomy, FullAttention
+from ..mlx_lm_adapter.structure import FullAttention, ModelStructure
 from ..runners.base import CacheSettings
 
 # Python, MLX and transformers, measured on Linux with SmolLM2.
@@ -47,46 +47,46 @@ def quantization(module: nn.Module, bits: int) -> dict[str, int] | None:
 
 
 @dataclass(frozen=True)
-class Footprint:
-    anatomy: Anatomy
+class MemoryEstimate:
+    structure: ModelStructure
     weights: int
     kernels: str  # cpu, metal or reference
     model_limit: int
 
     def sizes(self, settings: CacheSettings, ctx: int) -> Sizes:
-        paged = self.anatomy.paged if settings.compressed or self.kernels == "cpu" else {}
-        kv, state = _stock_bytes(self.anatomy, paged, ctx)
+        paged = self.structure.paged if settings.compressed or self.kernels == "cpu" else {}
+        kv, state = _stock_bytes(self.structure, paged, ctx)
         for layer in paged.values():
             kv += cache_sizes.layer_bytes(settings.page_format(layer.dim), layer.heads, ctx)
-        runtime = runtime_bytes(self.anatomy)
+        runtime = runtime_bytes(self.structure)
         working = self._cpu_scratch() if self.kernels == "cpu" else self._mlx_scratch(settings, ctx)
-        growth = kv // len(self.anatomy.stock)  # a layer that grows is in memory twice
+        growth = kv // len(self.structure.stock)  # a layer that grows is in memory twice
         copies = self.most_snapshots * self._snapshot_bytes(paged, ctx) + 2 * state
         return Sizes(self.weights, kv, state, runtime + working + growth, copies)
 
     @cached_property
     def most_snapshots(self) -> int:
-        if all(layer.always_rewinds for layer in self.anatomy.stock):
+        if all(layer.always_rewinds for layer in self.structure.stock):
             return 1
-        each = self._snapshot_bytes(self.anatomy.paged, self.model_limit)
+        each = self._snapshot_bytes(self.structure.paged, self.model_limit)
         affordable = int(_SNAPSHOT_SHARE * (self.weights + _RUNTIME_BYTES) / max(each, 1))
         return min(max(affordable, _SNAPSHOTS[0]), _SNAPSHOTS[-1])
 
     def _snapshot_bytes(self, paged: dict[int, FullAttention], ctx: int) -> int:
         exact = sum(cache_sizes.exact_bytes(layer.dim, layer.heads) for layer in paged.values())
-        return exact + sum(layer.snapshot_bytes(ctx) for layer in self.anatomy.stock)
+        return exact + sum(layer.snapshot_bytes(ctx) for layer in self.structure.stock)
 
     def _cpu_scratch(self) -> int:
         """Activations, and a chunk's exact keys and values in every layer."""
-        rows = sum(layer.heads * layer.dim for layer in self.anatomy.paged.values()) * 2 * 2
-        return _NUMBA_BYTES + CPU_CHUNK * (4 * 4 * self.anatomy.widest + rows)
+        rows = sum(layer.heads * layer.dim for layer in self.structure.paged.values()) * 2 * 2
+        return _NUMBA_BYTES + CPU_CHUNK * (4 * 4 * self.structure.widest + rows)
 
     def _mlx_scratch(self, settings: CacheSettings, ctx: int) -> int:
         chunk = min(MLX_CHUNK, ctx)
         attention = [
-            self._attention_scratch(a, settings, chunk, ctx) for a in self.anatomy.paged.values()
+            self._attention_scratch(a, settings, chunk, ctx) for a in self.structure.paged.values()
         ]
-        return _activation_bytes(self.anatomy, chunk) + max(
+        return _activation_bytes(self.structure, chunk) + max(
             attention, default=metal.SCORE_BYTES // 8
         )
 
@@ -105,27 +105,29 @@ class Footprint:
         return 2 * layer.heads * ctx * layer.dim * layer.dtype.size + min(scores, metal.SCORE_BYTES)
 
 
-def runtime_bytes(anatomy: Anatomy) -> int:
-    return _RUNTIME_BYTES + _BYTES_PER_VOCABULARY_ENTRY * anatomy.vocabulary
+def runtime_bytes(structure: ModelStructure) -> int:
+    return _RUNTIME_BYTES + _BYTES_PER_VOCABULARY_ENTRY * structure.vocabulary
 
 
-def pool_bytes(anatomy: Anatomy) -> int:
+def pool_bytes(structure: ModelStructure) -> int:
     """What MLX may keep of freed buffers between prefills: the room of a prefill's activations,
     and the recurrent state that each step replaces."""
-    return _activation_bytes(anatomy, MLX_CHUNK) + _stock_bytes(anatomy, anatomy.paged, 1)[1]
+    return _activation_bytes(structure, MLX_CHUNK) + _stock_bytes(structure, structure.paged, 1)[1]
 
 
-def f16_bytes(anatomy: Anatomy, ctx: int) -> int:
+def f16_bytes(structure: ModelStructure, ctx: int) -> int:
     """Of the KV cache with nothing compressed, and nothing allocated ahead."""
-    plain = sum(ctx * layer.heads * layer.dim * 2 * 2 for layer in anatomy.paged.values())
-    return plain + _stock_bytes(anatomy, anatomy.paged, ctx)[0]
+    plain = sum(ctx * layer.heads * layer.dim * 2 * 2 for layer in structure.paged.values())
+    return plain + _stock_bytes(structure, structure.paged, ctx)[0]
 
 
-def _activation_bytes(anatomy: Anatomy, tokens: int) -> int:
-    return tokens * 8 * 4 * anatomy.widest
+def _activation_bytes(structure: ModelStructure, tokens: int) -> int:
+    return tokens * 8 * 4 * structure.widest
 
 
-def _stock_bytes(anatomy: Anatomy, paged: dict[int, FullAttention], ctx: int) -> tuple[int, int]:
+def _stock_bytes(
+    structure: ModelStructure, paged: dict[int, FullAttention], ctx: int
+) -> tuple[int, int]:
     """(keys and values, recurrent state) of the layers that are not paged."""
-    sizes = [layer.bytes_at(ctx) for i, layer in enumerate(anatomy.stock) if i not in paged]
+    sizes = [layer.bytes_at(ctx) for i, layer in enumerate(structure.stock) if i not in paged]
     return sum(kv for kv, _ in sizes), sum(state for _, state in sizes)

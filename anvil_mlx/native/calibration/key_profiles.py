@@ -16,8 +16,8 @@ from safetensors import numpy as safetensors
 
 from ...derived import entries
 from ...derived.keys import key
-from ...turboquant.layout import HEAD, PAGE
-from ..mlx_lm_adapter.structure import Anatomy
+from ...turboquant.layout import LEADING, PAGE
+from ..mlx_lm_adapter.structure import ModelStructure
 from ..runners.base import KeyProfile, Profiles, Runner
 
 TOKENS = 2 * PAGE
@@ -32,20 +32,24 @@ def sample_text() -> str:
     return files(__package__).joinpath("sample.txt").read_text("utf-8")
 
 
-def measure(runner: Runner, model: nn.Module, anatomy: Anatomy, tokens: list[int]) -> Profiles:
+def measure(
+    runner: Runner, model: nn.Module, structure: ModelStructure, tokens: list[int]
+) -> Profiles:
     """`model` is only asked how its RoPE pairs channels."""
     query_power: dict[int, NDArray] = {}
     key_power: dict[int, NDArray] = {}
     for layer, queries, keys in runner.observe(np.resize(tokens, TOKENS).tolist()):
         heads, _, dim = keys.shape
-        power = np.square(queries[:, HEAD:], dtype=np.float64).reshape(heads, -1, dim).mean(axis=1)
+        power = (
+            np.square(queries[:, LEADING:], dtype=np.float64).reshape(heads, -1, dim).mean(axis=1)
+        )
         query_power[layer] = query_power.get(layer, 0) + power  # shared layers add theirs
-        pages = np.split(keys[:, HEAD:].astype(np.float64), [PAGE - HEAD], axis=1)
+        pages = np.split(keys[:, LEADING:].astype(np.float64), [PAGE - LEADING], axis=1)
         key_power[layer] = np.mean([page.var(axis=1) for page in pages], axis=0)
 
     profiles = {}
     for layer, power in query_power.items():
-        pairs = _rope_pairs(model.layers[anatomy.paged[layer].layer], power.shape[1])
+        pairs = _rope_pairs(model.layers[structure.paged[layer].layer], power.shape[1])
         queries, keys = _log(power @ pairs), _log(key_power[layer] @ pairs)
         log_balance = _QUERY_SHARE * (queries + keys) - keys / 2
         balance = np.exp(log_balance - log_balance.mean(axis=1, keepdims=True))

@@ -50,14 +50,14 @@ class Rank:
         return [copy_identity(self._files), *memory_budget(self._options.memory)]
 
     def load(self, method: str, bits: int | None, batches: bool) -> None:
-        self._model = model = checkpoint.read_model(self._files, self._options)
+        self._model = model = checkpoint.lazy_model(self._files, self._options)
         sharding.cut(model, method, self._group, bits)
-        self._anatomy = anatomy = replace(examine(model), batches=batches)
-        checkpoint.materialise(model, None)
+        self._anatomy = structure = replace(examine(model), batches=batches)
+        checkpoint.load_weights(model, None)
         if self._options.wire:
             wire(model)
-        kernels = MlxKernelChoice(anatomy.paged.values(), self._options.kernels)
-        self._runner = MlxRunner(model, anatomy, kernels)
+        kernels = MlxKernelChoice(structure.paged.values(), self._options.kernels)
+        self._runner = MlxRunner(model, structure, kernels)
 
     def calibrate(self, tokens: list[int]) -> None:
         self._runner.profiles = key_profiles.measure(

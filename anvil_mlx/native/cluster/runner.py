@@ -128,7 +128,7 @@ class ClusterRunner(Runner):
     def load(self, split: Split, bits: int | None) -> None:
         self.device = f"{len(split.parts)} ranks, split by {split.method}"
         self.weights_bytes = max(part.weights for part in split.parts)
-        self._ranks.call("load", split.method, bits, all(p.anatomy.batches for p in split.parts))
+        self._ranks.call("load", split.method, bits, all(p.structure.batches for p in split.parts))
 
     def calibrate(self, tokens: list[int]) -> None:
         self._ranks.call("calibrate", tokens)

@@ -13,13 +13,13 @@ from ...errors import OptionError
 from ...store.files import ModelFiles
 from ..backends.memory_estimate import weight_bytes
 from ..mlx_lm_adapter import checkpoint
-from ..mlx_lm_adapter.structure import Anatomy, examine
+from ..mlx_lm_adapter.structure import ModelStructure, examine
 
 METHODS = "tensor", "pipeline"  # in the order that `auto` tries them
 
 
 class Part(NamedTuple):
-    anatomy: Anatomy
+    structure: ModelStructure
     weights: int  # bytes
 
 

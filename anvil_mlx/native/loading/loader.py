@@ -9,22 +9,22 @@ import mlx.nn as nn
 from ...derived.keys import key
 from ...errors import OptionError
 from ...memory.budget import release_freed_memory, usable_cores, wire
-from ...memory.plan import Plan
+from ...memory.plan import MemoryPlan
 from ...options import ModelOptions
 from ...store.files import ModelFiles
 from ..backends.kernel_choice import MlxKernelChoice
 from ..calibration import auto_preset, key_profiles
 from ..cluster.runner import ClusterRunner
 from ..mlx_lm_adapter import checkpoint, rollback
-from ..mlx_lm_adapter.structure import Anatomy
+from ..mlx_lm_adapter.structure import ModelStructure
 from ..runners.base import EXACT, CacheSettings, Runner
 from ..runners.mlx_runner import MlxRunner
 from ..speculation.choice import check_same_tokenizer
-from ..speculation.draft_model import SmallModel
+from ..speculation.draft_model import DraftModel
 from ..speculation.lookup import Lookup
 from ..speculation.speculator import Drafter
 from .identity import Changes, files_key, model_key
-from .load_plan import DRAFT_CACHE, Blueprint, cache_settings, draft_options
+from .load_plan import DRAFT_CACHE, LoadPlan, cache_settings, draft_options
 
 if TYPE_CHECKING:
     from ..cluster.hostfile import Hostfile
@@ -40,9 +40,9 @@ class LoadedModel:
     options: ModelOptions
     runner: Runner
     tokenizer: Any  # mlx-lm's TokenizerWrapper
-    anatomy: Anatomy
+    structure: ModelStructure
     settings: CacheSettings
-    plan: Plan
+    plan: MemoryPlan
     ctx: int
     most_snapshots: int  # that a sequence may hold
     ranks: int
@@ -62,29 +62,27 @@ def load(
     files = checkpoint.loadable(files, options, nodes)
     files.check()
     files.config.update(changes.model_config)
-    model = checkpoint.read_model(files, options)
+    model = checkpoint.lazy_model(files, options)
     if changes.adapter_path:
         checkpoint.fuse_adapter(model, changes.adapter_path)
-    blueprint = Blueprint(files, model, options, may_download=True, nodes=nodes)
-    settings = cache_settings(blueprint.anatomy, options)
-    identity = blueprint.identity(stored)
+    load_plan = LoadPlan(files, model, options, may_download=True, nodes=nodes)
+    settings = cache_settings(load_plan.structure, options)
+    identity = load_plan.identity(stored)
     record = auto_preset.Record(identity, name)
     auto = settings.compressed and not options.explicit_types
-    expected = (auto and blueprint.expected(settings, record)) or settings
+    expected = (auto and load_plan.expected(settings, record)) or settings
     cluster = ClusterRunner(hosts, source, files, options) if hosts else None
-    blueprint.budget = cluster.budget if cluster else blueprint.budget
-    blueprint.plan(expected).checked_ctx(options.ctx)
+    load_plan.budget = cluster.budget if cluster else load_plan.budget
+    load_plan.plan(expected).checked_ctx(options.ctx)
 
-    tokenizer = checkpoint.read_tokenizer(
-        files, options.trust_remote_code, changes.tokenizer_config
-    )
-    drafters = _make_drafters(blueprint, options, tokenizer)
-    why_no_drafts = rollback.why_no_rollback(model, blueprint.anatomy)
-    if cluster and blueprint.split:
-        cluster.load(blueprint.split, blueprint.bits)
-    runner = cluster or _make_runner(model, blueprint, options)
+    tokenizer = checkpoint.tokenizer_of(files, options.trust_remote_code, changes.tokenizer_config)
+    drafters = _make_drafters(load_plan, options, tokenizer)
+    why_no_drafts = rollback.why_no_rollback(model, load_plan.structure)
+    if cluster and load_plan.split:
+        cluster.load(load_plan.split, load_plan.bits)
+    runner = cluster or _make_runner(model, load_plan, options)
     runner.kernels(expected)  # a named kernel set that fails should do so before the slow parts
-    if blueprint.anatomy.paged:
+    if load_plan.structure.paged:
         sample = tokenizer.encode(key_profiles.sample_text())
         if cluster:
             cluster.calibrate(sample)
@@ -92,9 +90,9 @@ def load(
             runner.profiles = key_profiles.remembered(
                 identity,
                 name,
-                lambda: key_profiles.measure(runner, model, blueprint.anatomy, sample),
+                lambda: key_profiles.measure(runner, model, load_plan.structure, sample),
             )
-        if not blueprint.too_slow_to_measure:
+        if not load_plan.too_slow_to_measure:
             check = auto_preset.PrecisionCheck(record, runner, sample)
             settings = check.choose(settings) if auto else check.obey(settings)
             runner.forget_caches()
@@ -102,12 +100,12 @@ def load(
             settings = expected
             log.warning("auto chose %s for this run: %s.", settings.name, auto_preset.WHY_SAFE)
 
-    plan = blueprint.plan(settings, runner.kernels(settings))  # either may have changed by now
+    plan = load_plan.plan(settings, runner.kernels(settings))  # either may have changed by now
     ctx = plan.checked_ctx(options.ctx)
     _remark_on_context(ctx, files, plan, options)
     runner.new_cache(settings)  # compiles its kernels now, and not in the first request
     release_freed_memory()
-    drafts = blueprint.drafts
+    drafts = load_plan.drafts
     return LoadedModel(
         name=name,
         reason=reason,
@@ -115,11 +113,11 @@ def load(
         options=options,
         runner=runner,
         tokenizer=tokenizer,
-        anatomy=blueprint.anatomy,
+        structure=load_plan.structure,
         settings=settings,
         plan=plan,
         ctx=ctx,
-        most_snapshots=blueprint.most_snapshots,
+        most_snapshots=load_plan.most_snapshots,
         ranks=nodes,
         draft=drafts.name,
         drafters=drafters,
@@ -132,8 +130,8 @@ def load(
 
 def as_drafter(name: str, small: LoadedModel, tokenizer: Any, vocabulary: int) -> Drafter:
     check_same_tokenizer(name, tokenizer, small.tokenizer)
-    settings = DRAFT_CACHE if small.anatomy.paged else EXACT
-    return SmallModel(small.runner, settings, min(vocabulary, small.anatomy.vocabulary))
+    settings = DRAFT_CACHE if small.structure.paged else EXACT
+    return DraftModel(small.runner, settings, min(vocabulary, small.structure.vocabulary))
 
 
 def _hosts(options: ModelOptions, changes: Changes) -> "Hostfile | None":
@@ -152,34 +150,36 @@ def _hosts(options: ModelOptions, changes: Changes) -> "Hostfile | None":
     return hostfile.read(options.hostfile)
 
 
-def _make_drafters(blueprint: Blueprint, options: ModelOptions, tokenizer: Any) -> list[Drafter]:
-    drafts = blueprint.drafts
-    if files := drafts.small_model:
+def _make_drafters(load_plan: LoadPlan, options: ModelOptions, tokenizer: Any) -> list[Drafter]:
+    drafts = load_plan.drafts
+    if files := drafts.draft_model:
         small = load(files, replace(draft_options(options, files), preset="off", ctx=1))
-        return [as_drafter(drafts.name, small, tokenizer, blueprint.anatomy.vocabulary)]
+        return [as_drafter(drafts.name, small, tokenizer, load_plan.structure.vocabulary)]
     return [drafter for drafter in (drafts.head, drafts.lookup and Lookup()) if drafter]
 
 
-def _make_runner(model: nn.Module, blueprint: Blueprint, options: ModelOptions) -> Runner:
-    if blueprint.kernels == "cpu":
+def _make_runner(model: nn.Module, load_plan: LoadPlan, options: ModelOptions) -> Runner:
+    if load_plan.kernels == "cpu":
         from ..runners.cpu_runner import CpuRunner
 
-        return CpuRunner(model, options.threads or usable_cores(), blueprint.bits)
-    if blueprint.obstacle:
+        return CpuRunner(model, options.threads or usable_cores(), load_plan.bits)
+    if load_plan.obstacle:
         log.warning(
-            "Using the reference ops, which are slow. No CPU kernels: %s.", blueprint.obstacle
+            "Using the reference ops, which are slow. No CPU kernels: %s.", load_plan.obstacle
         )
-    checkpoint.materialise(model, blueprint.bits)
-    if head := blueprint.drafts.head:
-        checkpoint.materialise(head.module, blueprint.bits)
+    checkpoint.load_weights(model, load_plan.bits)
+    if head := load_plan.drafts.head:
+        checkpoint.load_weights(head.module, load_plan.bits)
     if options.wire:
         wire(model, *([head.module] if head else []))
     return MlxRunner(
-        model, blueprint.anatomy, MlxKernelChoice(blueprint.attention, options.kernels), head
+        model, load_plan.structure, MlxKernelChoice(load_plan.attention, options.kernels), head
     )
 
 
-def _remark_on_context(ctx: int, files: ModelFiles, plan: Plan, options: ModelOptions) -> None:
+def _remark_on_context(
+    ctx: int, files: ModelFiles, plan: MemoryPlan, options: ModelOptions
+) -> None:
     if files.max_ctx and ctx > files.max_ctx:
         log.warning(
             "This model was made for %d tokens, and reads badly beyond them.", files.max_ctx

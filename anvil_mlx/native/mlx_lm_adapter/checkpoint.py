@@ -25,7 +25,7 @@ from ...errors import AnvilError, OptionError
 from ...gguf_import import repack
 from ...home import user_path
 from ...memory.budget import memory_budget
-from ...memory.plan import Plan, Sizes
+from ...memory.plan import MemoryPlan, Sizes
 from ...options import ModelOptions
 from ...store.files import CONTEXT_FIELDS, SIZE_FIELDS, ModelFiles
 from ...store.gguf_model import GgufModel
@@ -52,11 +52,11 @@ def loadable(files: ModelFiles, options: ModelOptions, nodes: int = 1) -> ModelF
     if obstacle := repack.why_not_native(files):
         raise AnvilError(f"The native engine cannot run {files.name}: {obstacle}.")
     sizes = Sizes(repack.repacked_bytes(files) // (4 if options.weights else 1) // nodes, 0, 0, 0)
-    Plan(lambda _: sizes, memory_budget(options.memory), 1).checked_ctx(options.ctx)
+    MemoryPlan(lambda _: sizes, memory_budget(options.memory), 1).checked_ctx(options.ctx)
     return repack.repacked(files)
 
 
-def read_model(files: ModelFiles, options: ModelOptions) -> nn.Module:
+def lazy_model(files: ModelFiles, options: ModelOptions) -> nn.Module:
     config = files.config
     if config.get("model_file") and not options.trust_remote_code:
         raise AnvilError(
@@ -87,7 +87,7 @@ def unify_floats(module: nn.Module, config: dict[str, Any]) -> None:
     module.update(tree_map_with_path(cast, module.parameters()))
 
 
-def outline_model(files: ModelFiles) -> nn.Module:
+def model_from_config(files: ModelFiles) -> nn.Module:
     """The model from its config alone, with weights of the right shapes and types but no values."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(files.config))
@@ -150,7 +150,7 @@ def fuse_adapter(model: nn.Module, path: str) -> None:
     model.eval()
 
 
-def read_tokenizer(files: ModelFiles, trust_remote_code: bool, extra: dict[str, Any]) -> Any:
+def tokenizer_of(files: ModelFiles, trust_remote_code: bool, extra: dict[str, Any]) -> Any:
     # Anvil checks lengths itself, so the tokenizer need not warn about them.
     extra = {"trust_remote_code": trust_remote_code, "model_max_length": 2**62} | extra
     if "repacked_type" in files.config:  # or transformers would judge a config that is mlx-lm's
@@ -179,7 +179,7 @@ def quantize(model: nn.Module, bits: int) -> None:
     nn.quantize(model, class_predicate=lambda _, module: quantization(module, bits) or False)
 
 
-def materialise(model: nn.Module, bits: int | None) -> None:
+def load_weights(model: nn.Module, bits: int | None) -> None:
     if bits:
         quantize(model, bits)
     for module in model.modules():  # one at a time, or all the floats would load first

@@ -16,7 +16,7 @@ from mlx_lm.models.gated_delta import gated_delta_update
 
 from ...kv_cache.mlx_layer import Replay
 from . import attention_hook
-from .structure import Anatomy
+from .structure import ModelStructure
 
 _GATED_DELTA_MODELS = "mlx_lm.models.qwen3_5", "mlx_lm.models.qwen3_next"
 
@@ -44,10 +44,10 @@ def recording(recurrence: bool) -> Iterator[Tape]:
         _tape.reset(token)
 
 
-def why_no_rollback(model: nn.Module, anatomy: Anatomy) -> str | None:
-    if sum(1 for _ in _gated_delta_layers(model)) < anatomy.layer_kinds.get("recurrent", 0):
+def why_no_rollback(model: nn.Module, structure: ModelStructure) -> str | None:
+    if sum(1 for _ in _gated_delta_layers(model)) < structure.layer_kinds.get("recurrent", 0):
         return "its recurrent layers cannot be rolled back"
-    return next(filter(None, (layer.why_no_rollback for layer in anatomy.stock)), None)
+    return next(filter(None, (layer.why_no_rollback for layer in structure.stock)), None)
 
 
 def install(model: nn.Module) -> None:

@@ -30,7 +30,7 @@ class FullAttention:
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelStructure:
     paged: dict[int, FullAttention]  # by index in the model's list of caches
     why_not_paged: str | None
     vocabulary: int
@@ -47,7 +47,7 @@ class Anatomy:
         return dict(Counter(kinds))
 
 
-def examine(model: nn.Module) -> Anatomy:
+def examine(model: nn.Module) -> ModelStructure:
     """Also installs the seam."""
     attention_hook.install(model)
     caches = make_prompt_cache(model)
@@ -63,7 +63,7 @@ def examine(model: nn.Module) -> Anatomy:
         why_not = "it computes on its keys and values outside plain attention"
     weights = [m.weight for m in model.layers[-1].modules() if "weight" in m and m.weight.ndim > 1]
     widest = max(weight.shape[-2] for weight in weights)
-    return Anatomy(paged, why_not, vocabulary, widest, _batches(model, stock), stock)
+    return ModelStructure(paged, why_not, vocabulary, widest, _batches(model, stock), stock)
 
 
 def _batches(model: nn.Module, stock: list[StockLayer]) -> bool:

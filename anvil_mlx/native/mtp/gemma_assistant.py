@@ -8,8 +8,8 @@ import mlx.nn as nn
 from mlx_lm.models import gemma4_text
 
 from ...errors import AnvilError
-from ..mlx_lm_adapter.structure import Anatomy
-from .head import Cache, Head, fill
+from ..mlx_lm_adapter.structure import ModelStructure
+from .head import Cache, MtpHead, fill
 
 
 def suits(target: nn.Module) -> bool:
@@ -35,11 +35,11 @@ class _Module(nn.Module):
             }
 
 
-class GemmaAssistant(Head):
+class GemmaAssistant(MtpHead):
     def __init__(
         self,
         target: nn.Module,
-        anatomy: Anatomy,
+        structure: ModelStructure,
         weights: dict[str, mx.array],
         config: dict[str, Any],
     ) -> None:
@@ -55,8 +55,10 @@ class GemmaAssistant(Head):
         fill(self.module, {k: w for k, w in weights.items() if k != "lm_head.weight"}, config)
         self._top_centroids = config.get("centroid_intermediate_top_k", 32)
         # Each of its layers reads the target's last stored layer of the same kind.
-        self._source = {kind: i for i, kind in enumerate(theirs.layer_types[: len(anatomy.stock)])}
-        full = anatomy.paged.get(self._source["full_attention"])
+        self._source = {
+            kind: i for i, kind in enumerate(theirs.layer_types[: len(structure.stock)])
+        }
+        full = structure.paged.get(self._source["full_attention"])
         self.attention = [replace(full, query_heads=args.num_attention_heads)] if full else []
 
     def step(self, cache: Cache, tokens: mx.array, hidden: mx.array) -> tuple[mx.array, mx.array]:

@@ -40,7 +40,7 @@ class MtpCache(SequenceCache[MlxLayer]):
         self.layers[-1].for_model[0] = state
 
 
-class Head(ABC):
+class MtpHead(ABC):
     """A drafter that starts from the target's own hidden state."""
 
     module: nn.Module

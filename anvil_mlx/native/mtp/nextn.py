@@ -9,8 +9,8 @@ import mlx.nn as nn
 from mlx_lm.models import qwen3_5
 from mlx_lm.models.base import create_attention_mask
 
-from ..mlx_lm_adapter.structure import Anatomy
-from .head import Cache, Head, MtpCache, fill
+from ..mlx_lm_adapter.structure import ModelStructure
+from .head import Cache, MtpCache, MtpHead, fill
 
 MARK = "pre_fc_norm_hidden.weight"  # a tensor that only this head has
 
@@ -30,20 +30,20 @@ class _Module(nn.Module):
         self.norm = nn.RMSNorm(size, eps)
 
 
-class NextN(Head):
+class NextN(MtpHead):
     own_layers = 1
 
     def __init__(
         self,
         target: nn.Module,
-        anatomy: Anatomy,
+        structure: ModelStructure,
         weights: dict[str, mx.array],
         config: dict[str, Any],
         zero_centred: bool,
     ) -> None:
         """`zero_centred`: norm weights are stored less 1, as in transformers' files."""
         super().__init__(target)
-        self.attention = list(anatomy.paged.values())[:1]
+        self.attention = list(structure.paged.values())[:1]
         self.module = _Module(self.target.args)
         weights = _stack_experts({re.sub(r"^(.*\.)?mtp\.", "", k): w for k, w in weights.items()})
         if zero_centred:

@@ -134,7 +134,7 @@ class Runner(ABC):
         """After `forward`: only the first `kept` of the feed's tokens are to stay in its cache."""
 
     def skipped_share(self) -> float | None:
-        """Of the value pages met so far, how many Sparse V left unread. None if not counted."""
+        """Of the value pages met so far, how many Sparse V left pending. None if not counted."""
         return None
 
     def launch(self, arrays: Iterable[Array]) -> None:  # noqa: B027

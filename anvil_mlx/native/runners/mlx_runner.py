@@ -17,8 +17,8 @@ from ...kv_cache.sequence import SequenceCache
 from ..backends.memory_estimate import pool_bytes, weight_bytes
 from ..mlx_lm_adapter import attention_hook, rollback
 from ..mlx_lm_adapter.rollback import Tape
-from ..mlx_lm_adapter.structure import Anatomy
-from ..mtp.head import Head
+from ..mlx_lm_adapter.structure import ModelStructure
+from ..mtp.head import MtpHead
 from .base import (
     EXACT,
     CacheSettings,
@@ -39,22 +39,22 @@ class MlxRunner(Runner):
     def __init__(
         self,
         model: nn.Module,
-        anatomy: Anatomy,
+        structure: ModelStructure,
         choose_kernels: Callable[[CacheSettings], Kernels],
-        head: Head | None = None,
+        head: MtpHead | None = None,
     ) -> None:
         self.model = model
         on_metal, kind = mx.metal.is_available(), mx.default_device().type.name.upper()
         self.device = "Apple GPU" if on_metal else f"MLX on the {kind}"
         self.weights_bytes = weight_bytes(model)
         self.profiles: Profiles = {}
-        self._anatomy, self._choose_kernels, self._head = anatomy, choose_kernels, head
-        self._layers = len(anatomy.stock)  # a head's come after these
+        self._anatomy, self._choose_kernels, self._head = structure, choose_kernels, head
+        self._layers = len(structure.stock)  # a head's come after these
         own = head.attention[: head.own_layers] if head else []
-        self._paged = anatomy.paged | dict(enumerate(own, self._layers))
+        self._paged = structure.paged | dict(enumerate(own, self._layers))
         self._tapes: dict[int, tuple[Tape, int]] = {}  # of the last pass, and the row, by feed
         self._specs: dict[CacheSettings, dict[int, LayerSpec]] = {}
-        self._pool_bytes = pool_bytes(anatomy)
+        self._pool_bytes = pool_bytes(structure)
         self._callers_pool_bytes: int | None = None  # MLX's limit outside `bounded_pool`
         rollback.install(model)
         if head:

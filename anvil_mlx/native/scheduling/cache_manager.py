@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from ...kv_cache.sequence import SequenceCache
-from ...memory.plan import Plan
+from ...memory.plan import MemoryPlan
 from ..prefix_cache.memory import Prefix, PrefixCache
 from ..sequence import Sequence
 
@@ -19,7 +19,7 @@ class CacheManager:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: MemoryPlan,
         ctx: int,
         most_snapshots: int,
         new_cache: Callable[[], SequenceCache],

@@ -85,7 +85,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         """The newest gives way when memory runs out, and is computed again when there is room."""
         with sequence:
-            sequence.read_all()
+            sequence.fetch_tokens()
             if not sequence.over:
                 self._caches.release(sequence)
                 self._requeue(sequence)
@@ -99,8 +99,8 @@ class Scheduler:
         for sequence in decoding:
             with sequence:
                 draft = self._speculator.draft(sequence, rows) if rows < chunk // 2 else []
-                unread = sequence.unread
-                tokens = unread[-1].token if unread else sequence.tokens[-1:] + draft
+                pending = sequence.pending
+                tokens = pending[-1].token if pending else sequence.tokens[-1:] + draft
                 batch[sequence] = Feed(tokens, sequence.prefix.cache, outputs=len(tokens))
                 rows += len(draft)
         if prefilling := [s for s in running if s.unprefilled]:
@@ -120,31 +120,31 @@ class Scheduler:
         return Feed(sequence.tokens[sequence.fed : end + last], sequence.prefix.cache, int(last))
 
     def _run(self, batch: Batch) -> None:
-        started, queued = time.perf_counter(), sum(len(s.unread) for s in batch)
+        started, queued = time.perf_counter(), sum(len(s.pending) for s in batch)
         try:
             results = self._runner.forward(list(batch.values()))
             for (sequence, feed), logits in zip(batch.items(), results, strict=True):
                 with sequence:
                     self._advance(sequence, feed, logits)
             # The next step is under way before the last one's tokens are read.
-            self._runner.launch(s.unread[-1].token for s in batch if s.unread and not s.error)
+            self._runner.launch(s.pending[-1].token for s in batch if s.pending and not s.error)
         except Exception as error:
             self._blame(list(batch), error)
             return
         for sequence in batch:
             with sequence:
-                sequence.read_all(but=self._runner.lookahead if sequence.room else 0)
+                sequence.fetch_tokens(but=self._runner.lookahead if sequence.room else 0)
         only_steps = all(feed.outputs == len(feed.tokens) for feed in batch.values())
-        if only_steps and queued == sum(len(s.unread) for s in batch):
+        if only_steps and queued == sum(len(s.pending) for s in batch):
             rows = sum(feed.outputs for feed in batch.values())
             self._speculator.timed(rows, time.perf_counter() - started)
 
     def _advance(self, sequence: Sequence, feed: Feed, logits: Array) -> None:
         prefilled, kept = len(feed.tokens) - feed.outputs, 0
         if feed.outputs:
-            if sequence.must_read_before_drawing and sequence.unread:
+            if sequence.must_fetch_before_drawing and sequence.pending:
                 self._runner.launch([logits])
-                sequence.read_all()
+                sequence.fetch_tokens()
             kept = self._speculator.verify(sequence, feed, logits)
         self._runner.settle(feed, prefilled + kept)
         sequence.fed += prefilled + kept
@@ -167,8 +167,8 @@ class Scheduler:
         """Their caches may be half written, so they are computed anew."""
         for sequence in reversed(sequences):
             with suppress(Exception):  # a token of the failed pass is drawn again
-                sequence.read_all()
-            sequence.unread.clear()
+                sequence.fetch_tokens()
+            sequence.pending.clear()
             self._requeue(sequence)
 
     def _requeue(self, sequence: Sequence) -> None:

@@ -9,33 +9,37 @@ from ...errors import OptionError
 from ...store import catalog, open_files
 from ...store.files import ModelFiles
 from ..mlx_lm_adapter import checkpoint, rollback
-from ..mlx_lm_adapter.structure import Anatomy
+from ..mlx_lm_adapter.structure import ModelStructure
 from ..mtp import gemma_assistant, nextn
-from ..mtp.head import Head
+from ..mtp.head import MtpHead
 
 
 @dataclass(frozen=True)
 class Drafts:
     name: str  # as the flag would spell it
     lookup: bool = False
-    head: Head | None = None  # with lazy weights
-    small_model: ModelFiles | None = None
+    head: MtpHead | None = None  # with lazy weights
+    draft_model: ModelFiles | None = None
     head_files: ModelFiles | None = None  # where they are not the model's own
 
 
 def choose(
-    asked: str, files: ModelFiles, model: nn.Module, anatomy: Anatomy, may_download: bool = True
+    asked: str,
+    files: ModelFiles,
+    model: nn.Module,
+    structure: ModelStructure,
+    may_download: bool = True,
 ) -> Drafts:
     if asked == "off":
         return Drafts("off")
-    if obstacle := rollback.why_no_rollback(model, anatomy):
+    if obstacle := rollback.why_no_rollback(model, structure):
         if asked == "auto":
             return Drafts("off")
         raise OptionError(f"This model cannot use --draft {asked}: {obstacle}.")
     if asked == "lookup":
         return Drafts("lookup", lookup=True)
     if asked in ("auto", "mtp"):
-        head = _nextn(files, model, anatomy) if nextn.suits(model) else None
+        head = _nextn(files, model, structure) if nextn.suits(model) else None
         if asked == "auto":
             return Drafts("mtp+lookup" if head else "lookup", lookup=True, head=head)
         if not head:
@@ -50,16 +54,16 @@ def choose(
     if kind == "gemma4_assistant" and gemma_assistant.suits(model):
         other.check()
         head = gemma_assistant.GemmaAssistant(
-            model, anatomy, checkpoint.tensors(other), other.config
+            model, structure, checkpoint.tensors(other), other.config
         )
     elif kind.endswith("_mtp") and nextn.suits(model):
-        head = _nextn(other, model, anatomy, alone=True)
+        head = _nextn(other, model, structure, alone=True)
     elif kind.endswith(("_assistant", "_mtp")):
         raise OptionError(
             f"{asked} is a {kind} head, which cannot draft for {files.config['model_type']}."
         )
     else:
-        return Drafts(asked, small_model=other)
+        return Drafts(asked, draft_model=other)
     if not head:
         raise OptionError(f"{asked} holds no MTP head.")
     return Drafts(asked, head=head, head_files=other)
@@ -73,8 +77,8 @@ def check_same_tokenizer(name: str, ours: Any, theirs: Any) -> None:
 
 
 def _nextn(
-    files: ModelFiles, model: nn.Module, anatomy: Anatomy, alone: bool = False
-) -> Head | None:
+    files: ModelFiles, model: nn.Module, structure: ModelStructure, alone: bool = False
+) -> MtpHead | None:
     """By its tensors: configs go on naming a head that a conversion has dropped."""
     weights = checkpoint.tensors(files, "" if alone else "mtp.")
     if not any(name.endswith(nextn.MARK) for name in weights):
@@ -84,7 +88,7 @@ def _nextn(
     zero_centred = (
         convolutions[0].shape[-1] != 1 if convolutions else any("mtp." in n for n in weights)
     )
-    head = nextn.NextN(model, anatomy, weights, files.config, zero_centred)
+    head = nextn.NextN(model, structure, weights, files.config, zero_centred)
     if "repacked_type" in files.config:
         checkpoint.unify_floats(head.module, files.config)
     return head

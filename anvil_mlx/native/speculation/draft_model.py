@@ -8,7 +8,7 @@ from ..sequence import Sequence
 from .speculator import Prospect
 
 
-class SmallModel:
+class DraftModel:
     def __init__(self, runner: Runner, settings: CacheSettings, vocabulary: int) -> None:
         """`vocabulary` is the number of ids that both models have: padding differs by size."""
         self._runner, self._settings, self._vocabulary = runner, settings, vocabulary

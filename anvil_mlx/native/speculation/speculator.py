@@ -64,12 +64,12 @@ class Speculator:
         """
         for sequence in decoding if self._drafters else ():
             with sequence:
-                if sequence.unread and not sequence.over and self._choose(sequence, len(decoding)):
-                    sequence.read_all()
+                if sequence.pending and not sequence.over and self._choose(sequence, len(decoding)):
+                    sequence.fetch_tokens()
 
     def draft(self, sequence: Sequence, rows: int) -> list[int]:
         """Guesses to feed after the sequence's last token. `rows` are in the step already."""
-        if sequence.unread or not (choice := self._drafters and self._choose(sequence, rows)):
+        if sequence.pending or not (choice := self._drafters and self._choose(sequence, rows)):
             return []
         drafter, kind, depth = choice
         started = time.perf_counter()
@@ -96,11 +96,11 @@ class Speculator:
             return 1
         draft, kept = feed.tokens[1:], 1
         for guess in draft:
-            if sequence.read_token(guess) != guess or sequence.finish_reason:
+            if sequence.fetch_token(guess) != guess or sequence.finish_reason:
                 break
             sequence.draw(logits[kept])
             kept += 1
-        sequence.read_all()
+        sequence.fetch_tokens()
         sequence.drafted += len(draft)
         return kept
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from ...chat.events import Finished
 from ...chat.messages import Message
-from ...chat.params import Wishes
+from ...chat.params import GenerationParams
 from ...chat.tool_formats import Tool
 from ...engine import Logprob
 from ..failures import HttpError
@@ -99,7 +99,7 @@ class Messages(Exchange):
     body_type = _Body
     body: _Body
 
-    def read(self) -> tuple[list[Message], Wishes]:
+    def read(self) -> tuple[list[Message], GenerationParams]:
         body, choice, thinking = self.body, self.body.tool_choice, self.body.thinking
         system = [{"role": "system", "content": text_of(body.system)}] if body.system else []
         messages = system + [turn for message in body.messages for turn in _turns(message)]
@@ -112,7 +112,7 @@ class Messages(Exchange):
         if skipped := [tool.name[:40] for tool in body.tools if tool.input_schema is None]:
             log.info("Skipped tools that only Anthropic's servers define: %.200s", skipped)
         wanted = body.output_config.format or body.output_format
-        return messages, body.wishes(
+        return messages, body.params(
             max_tokens=body.max_tokens,
             stop=body.stop_sequences,
             schema=wanted and wanted.shape,

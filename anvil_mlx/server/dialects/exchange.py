@@ -15,7 +15,7 @@ from ...chat.answer import Answer
 from ...chat.cancellation import check_cancelled
 from ...chat.events import Arguments, ChatEvent, Content, Finished, Reasoning, ToolCall
 from ...chat.messages import Message
-from ...chat.params import Wishes
+from ...chat.params import GenerationParams
 from ...engine import Logprob
 from ...errors import AnvilError
 from ..bodies import MAX_NESTING, JsonParser
@@ -60,7 +60,7 @@ class Body(Fields):
     chat_template_kwargs: Json = {}
     reasoning_budget: int | None = Field(None, ge=0)
 
-    def wishes(self, **more: Any) -> Wishes:
+    def params(self, **more: Any) -> GenerationParams:
         sampling = self.model_dump(
             include={
                 "top_p",
@@ -81,7 +81,9 @@ class Body(Fields):
             "variables": self.chat_template_kwargs,
             "reasoning_budget": self.reasoning_budget,
         }
-        return Wishes(**common | {name: value for name, value in more.items() if value is not None})
+        return GenerationParams(
+            **common | {name: value for name, value in more.items() if value is not None}
+        )
 
 
 class Part(Fields):
@@ -159,12 +161,12 @@ class Exchange(ABC):
         self.prompt_tokens = 0
 
     @abstractmethod
-    def read(self) -> tuple[list[Message], Wishes]: ...
+    def read(self) -> tuple[list[Message], GenerationParams]: ...
 
     def start(self, served: Served) -> Answer:
-        messages, wishes = self.read()
+        messages, params = self.read()
         return Answer.to_chat(
-            served.template, served.with_system(messages), served.with_defaults(wishes)
+            served.template, served.with_system(messages), served.with_defaults(params)
         )
 
     def frames(self, event: ChatEvent) -> Frames:

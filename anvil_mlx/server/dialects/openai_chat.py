@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ...chat.events import Finished
 from ...chat.messages import Message
-from ...chat.params import Wishes
+from ...chat.params import GenerationParams
 from ...chat.tool_formats import Tool
 from ...engine import Logprob
 from ...errors import AnvilError
@@ -68,12 +68,12 @@ class ChatCompletion(Completion):
     body: _Body
     kinds = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def read(self) -> tuple[list[Message], Wishes]:
+    def read(self) -> tuple[list[Message], GenerationParams]:
         body, choice, wanted = self.body, self.body.tool_choice, self.body.response_format
         if wanted.type == "json_schema" and not wanted.json_schema:
             raise AnvilError("response_format.json_schema is missing.")
         schema = wanted.json_schema.shape if wanted.json_schema else {"type": "object"}
-        return [_message(message, self.json) for message in body.messages], body.wishes(
+        return [_message(message, self.json) for message in body.messages], body.params(
             max_tokens=body.max_completion_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
             schema=None if wanted.type == "text" else schema,

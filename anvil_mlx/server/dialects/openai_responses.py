@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ...chat.events import Finished
 from ...chat.messages import Message
-from ...chat.params import Wishes
+from ...chat.params import GenerationParams
 from ...chat.tool_formats import Tool
 from ...engine import Logprob
 from ...errors import AnvilError
@@ -108,7 +108,7 @@ class Response(Exchange):
         if skipped:
             log.info("Skipped tools of types that only OpenAI's servers run: %.200s", skipped)
 
-    def read(self) -> tuple[list[Message], Wishes]:
+    def read(self) -> tuple[list[Message], GenerationParams]:
         body, choice, wanted = self.body, self.body.tool_choice, self.body.text.format
         if body.previous_response_id or body.conversation:
             raise AnvilError("Anvil stores no responses. Send the whole conversation as input.")
@@ -120,7 +120,7 @@ class Response(Exchange):
             body.reasoning.get("effort"),
             "message.output_text.logprobs" in body.include,
         )
-        return system + _messages(items, self.json), body.wishes(
+        return system + _messages(items, self.json), body.params(
             max_tokens=body.max_output_tokens,
             logprobs=body.top_logprobs or (0 if logprobs else None),
             schema=None if wanted.type == "text" else wanted.shape or {"type": "object"},

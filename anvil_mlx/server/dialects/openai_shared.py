@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ...chat.events import Finished
-from ...chat.params import Wishes
+from ...chat.params import GenerationParams
 from ...engine import Logprob
 from .exchange import Body, Exchange, Frames, Json, Many, Stop
 
@@ -22,13 +22,13 @@ class CompletionBody(Body):
     n: Literal[1] = 1
     stream_options: Json = {}
 
-    def wishes(self, **more: Any) -> Wishes:
+    def params(self, **more: Any) -> GenerationParams:
         common = {
             "max_tokens": self.max_tokens,
             "stop": [self.stop] if isinstance(self.stop, str) else self.stop,
             "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
         }
-        return super().wishes(**common | {k: v for k, v in more.items() if v is not None})
+        return super().params(**common | {k: v for k, v in more.items() if v is not None})
 
 
 class Completion(Exchange):

@@ -9,7 +9,7 @@ from pydantic import Field
 from ...chat.answer import Answer
 from ...chat.events import Finished
 from ...chat.messages import Message
-from ...chat.params import Wishes
+from ...chat.params import GenerationParams
 from ...engine import Logprob
 from ..models import Served
 from .exchange import Block, Frames, Json, Many
@@ -33,9 +33,9 @@ class TextCompletion(Completion):
     kinds = "cmpl-", "text_completion", "text_completion"
     _offset = 0  # characters streamed
 
-    def read(self) -> tuple[list[Message], Wishes]:
+    def read(self) -> tuple[list[Message], GenerationParams]:
         body = self.body
-        return [], body.wishes(
+        return [], body.params(
             max_tokens=body.max_tokens or _DEFAULT_MAX_TOKENS, logprobs=body.logprobs
         )
 

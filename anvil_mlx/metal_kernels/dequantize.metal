@@ -50,7 +50,7 @@ for (int t = int(simdgroup_index_in_threadgroup); t < PAGE_TOKENS; t += THREADS 
   const int position = page_index * PAGE_TOKENS + t;
   if (position >= tokens) break;
   float x[PER_LANE];
-  if (position < HEAD_TOKENS || page_index >= packed_pages) {
+  if (position < LEADING_TOKENS || page_index >= packed_pages) {
     const size_t row = size_t(head) * size_t(sizes[4]) + size_t(exact_row(position, tail_page));
     load_vector(x, exact, row * size_t(DIM), lane);
   } else {
