@@ -1,5 +1,6 @@
 """The interface between Anvil's front ends and whatever runs the model: ids in, text out."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -88,6 +89,32 @@ class Done:
 
 
 Event: TypeAlias = Prefill | Text | Done
+
+
+class TokenTimer:
+    """The speeds of one answer. Its prefill lasts from when this is made until the first token."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._started = self._first = self._last = time.perf_counter()
+
+    def tick(self) -> None:
+        """A token has come."""
+        self._last, self.tokens = time.perf_counter(), self.tokens + 1
+        if self.tokens == 1:
+            self._first = self._last
+
+    @property
+    def first_token_seconds(self) -> float | None:
+        return self._first - self._started if self.tokens else None
+
+    def prefill_tps(self, prefilled: int) -> float:
+        seconds = self.first_token_seconds or time.perf_counter() - self._started
+        return prefilled / seconds if seconds else 0.0
+
+    @property
+    def decode_tps(self) -> float:
+        return (self.tokens - 1) / (self._last - self._first) if self._last > self._first else 0.0
 
 
 class Generation(Protocol):

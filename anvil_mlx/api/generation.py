@@ -1,7 +1,6 @@
 """`load`, `generate` and `stream_generate`, called as mlx-lm's are."""
 
 import operator
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 
 from .. import routing
 from ..chat.stops import until_stop
-from ..engine import Prefill, Request, Text
+from ..engine import Prefill, Request, Text, TokenTimer
 from ..errors import AnvilError, OptionError
 from ..memory.budget import peak_memory
 from ..options import ModelOptions, Sampling, build, overlay, parse_options, texts
@@ -125,7 +124,7 @@ def stream_generate(
         "prompt_cache": prompt_cache,
         "prefill_step_size": prefill_step_size,
     }
-    started, count, cached = time.perf_counter(), 0, None
+    timer, cached = TokenTimer(), None
     given, cut = (
         {name: v for name, v in extras.items() if v},
         partial(until_stop, stops=texts(stop)),
@@ -141,18 +140,16 @@ def stream_generate(
                 if prompt_progress_callback:
                     prompt_progress_callback(event.done, event.total)
             elif isinstance(event, Text):
-                now, count = time.perf_counter(), count + 1
-                if count == 1:
-                    first_token, prompt_tps = now, (len(tokens) - (cached or 0)) / (now - started)
+                timer.tick()
                 yield GenerationResponse(
                     text=event.text,
                     token=event.token,
                     logprobs=model.log_probabilities(event.logits),
                     from_draft=event.from_draft,
                     prompt_tokens=len(tokens),
-                    prompt_tps=prompt_tps,
-                    generation_tokens=count,
-                    generation_tps=(count - 1) / (now - first_token) if count > 1 else 0.0,
+                    prompt_tps=timer.prefill_tps(len(tokens) - (cached or 0)),
+                    generation_tokens=timer.tokens,
+                    generation_tps=timer.decode_tps,
                     peak_memory=peak_memory() / 1e9,
                     finish_reason=event.finish_reason,
                 )

@@ -1,7 +1,6 @@
 """One request on its way through the scheduler."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..decoding.sampling import Sampler, top_logprobs
-from ..engine import Done, Event, Logprob, Request, Slot, Text
+from ..engine import Done, Event, Logprob, Request, Slot, Text, TokenTimer
 from ..kv_cache.sequence import SequenceCache
 from ..turboquant.arrays import Array, namespace
 from .prefix_cache.memory import Prefix
@@ -60,8 +59,8 @@ class Sequence:
         self._detokenizer = vocabulary.detokenizer(drop_first_space)
         self._sampler = sampler or Sampler(request.sampling, request.tokens, request.logit_bias)
         self._constraint = None if request.schema is None else vocabulary.constraint(request.schema)
-        self._cached = 0
-        self._started = self._first_token = self._last_token = 0.0
+        self._cached: int | None = None  # until it starts
+        self._timer = TokenTimer()
 
     def __enter__(self) -> None:
         pass
@@ -96,8 +95,8 @@ class Sequence:
     def start(self, prefix: Prefix) -> None:
         """Also starts it again, after it had to give up its memory."""
         self.prefix, self.fed, self.prefill_end = prefix, len(prefix.tokens), len(self.tokens) - 1
-        if not self._started:
-            self._cached, self._started = self.fed, time.perf_counter()
+        if self._cached is None:
+            self._cached, self._timer = self.fed, TokenTimer()
 
     def draw(self, logits: Array) -> None:
         allowed = logits
@@ -110,8 +109,7 @@ class Sequence:
         """Wait for the oldest token drawn, and hand out its text. `drafted` was the guess at it."""
         drawn = self.pending.popleft()
         token = drawn.token.item()
-        self._last_token = time.perf_counter()
-        self._first_token = self._first_token or self._last_token
+        self._timer.tick()
         self.tokens.append(token)
         self.accepted += token == drafted
         if self._constraint:
@@ -156,16 +154,14 @@ class Sequence:
         return text
 
     def _done(self, by_rank: list[int]) -> Done:
-        prefilled = min(self.fed, len(self.request.tokens)) - self._cached
-        prefill_time = (self._first_token or time.perf_counter()) - self._started
-        decode_time = self._last_token - self._first_token
+        prefilled = min(self.fed, len(self.request.tokens)) - (self._cached or 0)
         return Done(
             finish_reason=self.finish_reason or "cancelled",
             prompt_tokens=len(self.request.tokens),
-            cached_tokens=self._cached,
+            cached_tokens=self._cached or 0,
             generated_tokens=self.generated,
-            prefill_tps=prefilled / prefill_time,
-            decode_tps=(self.generated - 1) / decode_time if decode_time else 0.0,
+            prefill_tps=self._timer.prefill_tps(prefilled),
+            decode_tps=self._timer.decode_tps,
             cache_bytes=sum(by_rank),
             cache_bytes_by_rank=by_rank,
             cache_bytes_f16=self.prefix.cache.nbytes_f16,
