@@ -1,7 +1,7 @@
 """Anvil's Python API. Names load on first use, so the CLI and the codec do not import MLX."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .errors import AnvilError, ContextOverflowError, OptionError
 
@@ -14,13 +14,16 @@ if TYPE_CHECKING:
         make_prompt_cache,
         stream_generate,
     )
+    from .api.model import Model, Tokenizer
 
 __all__ = [
     "AnvilError",
     "ContextOverflowError",
     "FitReport",
     "GenerationResponse",
+    "Model",
     "OptionError",
+    "Tokenizer",
     "fit",
     "generate",
     "load",
@@ -29,7 +32,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in __all__:
         module = ".api.fitting" if name in ("fit", "FitReport") else ".api.generation"
         return getattr(import_module(module, __name__), name)

@@ -1,6 +1,7 @@
 """Chooses the engine for a model on this host. MLX is imported only if it is chosen."""
 
 import logging
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,6 +10,7 @@ from .engine import Engine
 from .errors import AnvilError, OptionError
 from .fallback import builds, devices
 from .memory.budget import metal_working_set
+from .native.changes import UNCHANGED, Changes
 from .options import ModelOptions
 from .store import open_files
 from .store.files import ModelFiles
@@ -66,21 +68,30 @@ def choose(files: ModelFiles | None, options: ModelOptions) -> Route:
     return Route("native", "on the CPU", advice=f"To use the {gpus[0].name}, {way}")
 
 
-def open_engine(path: Path, options: ModelOptions, slots: int = 1) -> Engine:
+def open_engine(
+    path: Path,
+    options: ModelOptions,
+    slots: int = 1,
+    changes: Changes = UNCHANGED,
+    threaded: bool = True,
+) -> Engine:
+    """Unless it is `threaded`, a native model runs on the thread that reads its answers."""
     files = open_files(path)
-    route = announced(choose(files, options))
-    if route.engine != "native":
-        return open_llama_cpp(files, route, options, slots)
-    from .native.engine import ThreadedEngine
-    from .native.loading.loader import load
-
-    return ThreadedEngine(lambda: load(files, options, reason=route.reason), slots)
-
-
-def announced(route: Route) -> Route:
+    route = choose(files, options)
     if route.advice:
         log.warning("%s", route.advice)
-    return route
+    if route.engine != "native":
+        if any(changes):
+            raise OptionError(
+                "On llama.cpp, a model takes no adapter and no changes to its config."
+            )
+        # Each slot takes a whole context there, which a script would seldom use.
+        return open_llama_cpp(files, route, options, slots if threaded else 1)
+    from .native.engine import NativeEngine, ThreadedEngine
+    from .native.loading.loader import load
+
+    loading = partial(load, files, options, changes, route.reason)
+    return ThreadedEngine(loading, slots) if threaded else NativeEngine(loading(), slots)
 
 
 def open_llama_cpp(

@@ -99,7 +99,7 @@ def contenders(name):
     for module in ours.loaded.runner.model.modules():
         if isinstance(module, SwitchLinear):
             module.__class__ = SwitchLinear  # without the casts that only a CPU needs
-    ours.loaded.runner._choose_kernels = lambda _: MetalKernels(by_magnitude=False)
+    ours.loaded.runner._kernels_for = lambda _: MetalKernels(by_magnitude=False)
     theirs = mlx_lm.load(str(ours.loaded.files.path))
     return {"Anvil": (anvil_mlx, ours, tokenizer), "mlx-lm": (mlx_lm, *theirs)}
 

@@ -13,8 +13,8 @@ import mlx.core as mx
 
 import anvil_mlx
 from anvil_mlx.engine import Request, Text
-from anvil_mlx.native.backends import memory_estimate
 from anvil_mlx.native.engine import NativeEngine
+from anvil_mlx.native.loading import memory_estimate
 from tests.support import tiny_models
 
 _WIDE = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128}

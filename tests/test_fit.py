@@ -15,7 +15,7 @@ import anvil_mlx
 from anvil_mlx import fit
 from anvil_mlx.memory import budget
 from anvil_mlx.memory.plan import MemoryBudgetError
-from anvil_mlx.native.loading import loader
+from anvil_mlx.native.backends.cpu import CpuBackend
 from anvil_mlx.store import catalog
 
 from .support.command import refusal, report, succeeds
@@ -131,7 +131,7 @@ def test_the_plan_guards_a_load(tiny, monkeypatch):
     most = fit(tiny(), memory=memory).max_ctx
     assert 2000 <= most < 2200
     assert anvil_mlx.load(tiny(), memory=memory)[0].info.ctx == most
-    monkeypatch.delattr(loader, "_make_runner")  # nothing may be allocated
+    monkeypatch.delattr(CpuBackend, "start")  # nothing may be allocated
     with pytest.raises(MemoryBudgetError, match=f"--ctx {most} would fit"):
         anvil_mlx.load(tiny(), memory=memory, ctx=most + 1)
     with pytest.raises(MemoryBudgetError, match="No context fits"):

@@ -14,9 +14,9 @@ from mlx_lm.models.cache import QuantizedKVCache
 import anvil_mlx
 from anvil_mlx.derived import entries, upkeep
 from anvil_mlx.metal_kernels import selfcheck
+from anvil_mlx.native.backends.on_mlx import MlxBackend
 from anvil_mlx.native.calibration import auto_preset
 from anvil_mlx.native.calibration.divergence import compare
-from anvil_mlx.native.loading.load_plan import LoadPlan
 from anvil_mlx.native.runners.base import EXACT, CacheSettings
 from anvil_mlx.native.runners.cpu_runner import CpuRunner
 from anvil_mlx.tools import evaluation
@@ -100,7 +100,7 @@ def test_auto_allows_for_a_models_own_noise(tiny, tmp_path, monkeypatch):
             tensors[name] = tensor * 4
     mx.eval(tensors)
     mx.save_safetensors(file, tensors)
-    monkeypatch.setattr(LoadPlan, "too_slow_to_measure", False)
+    monkeypatch.setattr(MlxBackend, "can_measure", True)
     loaded = anvil_mlx.load(folder)[0].loaded
     assert loaded.settings.compressed
     caches = map(loaded.runner.new_cache, (EXACT, CacheSettings(*auto_preset.LADDER[-1])))

@@ -217,7 +217,7 @@ HEADS = [
 
 def check_head(loaded, name):
     expected = json.loads((GOLDEN / name / "expected.json").read_text())
-    (head,), cache = loaded.drafters, loaded.runner.new_cache(loaded.settings)
+    head, cache = loaded.drafters[0].head, loaded.runner.new_cache(loaded.settings)
     list(all_logits(loaded.runner, expected["tokens"][:-1], cache, step=10))
     token, hidden = mx.array([expected["tokens"][-1:]]), cache.mtp.hidden
     for row in np.array(expected["logits"]):

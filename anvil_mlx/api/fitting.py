@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import routing
 from ..cache_types import PRESETS
@@ -13,6 +13,7 @@ from ..options import ModelOptions, build, overlay, parse_options
 from ..store import catalog
 from ..store.folder import ModelFolder
 from ..store.gguf_model import GgufModel
+from .model import OptionValue
 
 
 @dataclass(frozen=True)
@@ -49,19 +50,23 @@ class FitReport(Fit):
     notes: list[str]
 
 
-class _Planner(NamedTuple):
-    """What `fit` needs of an engine. A cache setting is whatever that engine plans by."""
+class _Setting(NamedTuple):
+    types: tuple[str, str]
+    plan: MemoryPlan
 
-    plan: Callable[[Any], MemoryPlan]
-    chosen: tuple[Any, tuple[str, str]]  # a setting, and its types
-    presets: dict[str, tuple[Any, tuple[str, str]]]  # the first is the usual compressed one
+
+class _Plans(NamedTuple):
+    """What `fit` needs of an engine."""
+
+    chosen: _Setting
+    presets: dict[str, _Setting]  # the first is the usual compressed one
     f16_bytes: Callable[[int], int]
     layers: dict[str, int]
     notes: list[str]
     nodes: int = 1
 
 
-def fit(model: str | Path, nodes: int | None = None, **options: Any) -> FitReport:
+def fit(model: str | Path, nodes: int | None = None, **options: OptionValue) -> FitReport:
     """Plan a load of `model` with these options. No weights are read or downloaded.
 
     With several `nodes`, or a hostfile, the sizes are those of the fullest machine.
@@ -77,12 +82,12 @@ def fit(model: str | Path, nodes: int | None = None, **options: Any) -> FitRepor
     if isinstance(files, GgufModel) and route.engine != "native":
         if several:
             raise OptionError("--nodes is for the native engine. Leave out --engine.")
-        planner = _llama_cpp_planner(files, route, chosen)
+        plans = _llama_cpp_plans(files, route, chosen)
     else:
-        planner = _native_planner(source, chosen, nodes)
+        plans = _native_plans(source, chosen, nodes)
 
-    plan, exact = planner.plan(planner.chosen[0]), planner.plan(planner.presets["off"][0])
-    ctx, notes = chosen.ctx or plan.default_ctx(), planner.notes
+    plan, exact = plans.chosen.plan, plans.presets["off"].plan
+    ctx, notes = chosen.ctx or plan.default_ctx(), plans.notes
     if not files.max_ctx:
         notes.append(
             f"The config has no max_position_embeddings, so plans stop at {plan.model_limit:,}."
@@ -92,73 +97,60 @@ def fit(model: str | Path, nodes: int | None = None, **options: Any) -> FitRepor
             f"The model was made for {files.max_ctx:,} tokens, and reads badly beyond them."
         )
 
-    def one(setting: Any, types: tuple[str, str], compressed: Any) -> Fit:
-        own, smaller = planner.plan(setting), planner.plan(compressed)
-        sizes = own.sizes(ctx)
+    def one(setting: _Setting, compressed: _Setting) -> Fit:
+        (types, own), sizes = setting, setting.plan.sizes(ctx)
+        verdict = "fits" if exact.fits(ctx) else "turboquant+"
         return Fit(
             type_k=types[0],
             type_v=types[1],
             ctx=ctx,
             weights_bytes=sizes.weights,
             kv_bytes=sizes.kv,
-            kv_bytes_f16=planner.f16_bytes(ctx),
+            kv_bytes_f16=plans.f16_bytes(ctx),
             state_bytes=sizes.state,
             scratch_bytes=sizes.scratch + sizes.copies,
             total_bytes=sizes.total,
             budget_bytes=own.budget.bytes,
             max_ctx=own.max_ctx(ctx),
-            verdict="too large"
-            if not smaller.fits(ctx)
-            else "fits"
-            if exact.fits(ctx)
-            else "turboquant+",
+            verdict=verdict if compressed.plan.fits(ctx) else "too large",
         )
 
-    uncompressed = planner.chosen[1] == PRESETS["off"]
-    compressed = next(iter(planner.presets.values())) if uncompressed else planner.chosen
+    uncompressed = plans.chosen.types == PRESETS["off"]
+    compressed = next(iter(plans.presets.values())) if uncompressed else plans.chosen
     return FitReport(
-        **asdict(one(*planner.chosen, compressed[0])),
+        **asdict(one(plans.chosen, compressed)),
         engine=route.engine,
-        nodes=planner.nodes,
-        presets={
-            name: one(setting, types, setting) for name, (setting, types) in planner.presets.items()
-        },
+        nodes=plans.nodes,
+        presets={name: one(setting, setting) for name, setting in plans.presets.items()},
         budget_source=plan.budget.source,
-        layers=planner.layers,
+        layers=plans.layers,
         notes=notes,
     )
 
 
-def _llama_cpp_planner(files: GgufModel, route: routing.Route, options: ModelOptions) -> _Planner:
+def _llama_cpp_plans(files: GgufModel, route: routing.Route, options: ModelOptions) -> _Plans:
     from ..fallback.builds import Build
     from ..fallback.settings import Planner
 
     planner = Planner(files, route.build or Build(None, []), options)
     available, exact = set(planner.available_types()), planner.plan(PRESETS["off"])
     listed = {"q8_0": ("q8_0", "q8_0")} | PRESETS
-    presets = {name: (types, types) for name, types in listed.items() if available >= set(types)}
+    presets = {n: _Setting(t, planner.plan(t)) for n, t in listed.items() if available >= set(t)}
+    chosen = _Setting(planner.types(), planner.plan(planner.types()))
     note = f"It runs on llama.cpp ({route.reason}), whose scratch is an estimate."
-    return _Planner(
-        planner.plan,
-        (planner.types(),) * 2,
-        presets,
-        lambda ctx: exact.sizes(ctx).kv,
-        planner.layer_kinds(),
-        [note],
-    )
+    return _Plans(chosen, presets, lambda ctx: exact.sizes(ctx).kv, planner.layer_kinds(), [note])
 
 
-def _native_planner(source: catalog.Metadata, options: ModelOptions, nodes: int | None) -> _Planner:
+def _native_plans(source: catalog.Metadata, options: ModelOptions, nodes: int | None) -> _Plans:
     from ..gguf_import.repack import repacked_bytes
     from ..native.calibration import auto_preset
     from ..native.loading.identity import model_key
-    from ..native.loading.load_plan import LoadPlan, cache_settings
+    from ..native.loading.load_plan import LoadPlan
     from ..native.mlx_lm_adapter import checkpoint
     from ..native.runners.base import CacheSettings
 
     files, notes, weights = source.files, [], None
     if isinstance(files, ModelFolder) and source.hub_weights_bytes is None and files.weight_files:
-        files.check()
         outline = checkpoint.lazy_model(files, options)
     else:
         outline = checkpoint.model_from_config(files)
@@ -181,29 +173,22 @@ def _native_planner(source: catalog.Metadata, options: ModelOptions, nodes: int 
 
         nodes = len(hostfile.read(options.hostfile).hosts)
     nodes = nodes or 1
-    load_plan = LoadPlan(files, outline, options, weights, nodes=nodes)
-    if split := load_plan.split:
+    plan = LoadPlan(files, outline, options, model_key(files, options), weights, nodes=nodes)
+    if plan.split:
         notes.append(
-            f"It is split by {split.method} over {nodes} machines. Sizes are the fullest one's, "
-            "and each is taken to have this budget."
+            f"It is split by {plan.split.method} over {nodes} machines. Sizes are the fullest "
+            "one's, and each is taken to have this budget."
         )
-    structure = load_plan.structure
-    settings = cache_settings(structure, options)
-    if settings.compressed and not options.explicit_types:
-        record = auto_preset.Record(load_plan.identity(model_key(files, options)), files.name)
-        if not (known := load_plan.expected(settings, record)):
-            notes.append("At the first load, auto may choose a finer cache if the model needs one.")
-        elif load_plan.too_slow_to_measure:
-            notes.append(f"Here auto takes {known.name}: {auto_preset.WHY_SAFE}.")
-        settings = known or settings
-    if not structure.paged:
-        notes.append(f"Its cache cannot be compressed: {structure.why_not_paged}.")
-    presets = {
-        n: (CacheSettings(*types), types)
-        for n, types in PRESETS.items()
-        if structure.paged or n == "off"
-    }
-    chosen = settings, (settings.type_k, settings.type_v)
-    return _Planner(
-        load_plan.plan, chosen, presets, load_plan.f16_bytes, structure.layer_kinds, notes, nodes
-    )
+    if not (expected := plan.expected):
+        notes.append("At the first load, auto may choose a finer cache if the model needs one.")
+    elif plan.auto and not plan.backend.can_measure:
+        notes.append(f"Here auto takes {expected.name}: {auto_preset.WHY_SAFE}.")
+    if not (paged := plan.structure.paged):
+        notes.append(f"Its cache cannot be compressed: {plan.structure.why_not_paged}.")
+
+    def setting(settings: CacheSettings) -> _Setting:
+        return _Setting((settings.type_k, settings.type_v), plan.memory(settings))
+
+    presets = {n: setting(CacheSettings(*t)) for n, t in PRESETS.items() if paged or n == "off"}
+    chosen = setting(expected or plan.asked)
+    return _Plans(chosen, presets, plan.f16_bytes, plan.structure.layer_kinds, notes, nodes)

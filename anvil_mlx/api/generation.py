@@ -1,22 +1,31 @@
 """`load`, `generate` and `stream_generate`, called as mlx-lm's are."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
 from .. import routing
-from ..chat.stops import until_stop
 from ..engine import Prefill, Request, Text, TokenTimer
 from ..errors import AnvilError, OptionError
+from ..fallback.engine import LlamaCppEngine
 from ..memory.budget import peak_memory
+from ..native.changes import Changes
 from ..options import ModelOptions, Sampling, build, overlay, parse_options, texts
 from ..store import catalog, open_files
-from . import llama_cpp_model
+from .llama_cpp_model import LlamaCppModel, LlamaCppTokenizer
+from .model import MlxLmArguments, Model, OptionValue, PromptCacheLayer, Tokenizer
 
-_LLAMA_CPP_SLOTS = 1  # it allocates a whole context for each
+if TYPE_CHECKING:
+    import mlx.core as mx
+    import mlx.nn as nn
+
+Prompt: TypeAlias = "str | Sequence[int] | mx.array"
+Config: TypeAlias = Mapping[str, object]
+
+_SLOTS = 16  # generators that a script can read in turns
 
 
 @dataclass
@@ -25,7 +34,7 @@ class GenerationResponse:
 
     text: str
     token: int
-    logprobs: Any  # a lazy mx.array over the vocabulary, before sampling; None on llama.cpp
+    logprobs: "mx.array | None"  # lazy, over the vocabulary, before sampling. None on llama.cpp.
     from_draft: bool
     prompt_tokens: int
     prompt_tps: float
@@ -35,16 +44,31 @@ class GenerationResponse:
     finish_reason: str | None = None
 
 
+@overload
 def load(
     path_or_hf_repo: str | Path,
-    tokenizer_config: dict[str, Any] | None = None,
-    model_config: dict[str, Any] | None = None,
+    tokenizer_config: Config | None = None,
+    model_config: Config | None = None,
+    adapter_path: str | None = None,
+    lazy: bool = False,
+    return_config: Literal[False] = False,
+    revision: str | None = None,
+    **options: OptionValue,
+) -> tuple[Model, Tokenizer]: ...
+@overload
+def load(
+    path_or_hf_repo: str | Path, *, return_config: Literal[True], **options: OptionValue | Config
+) -> tuple[Model, Tokenizer, Config]: ...
+def load(  # type: ignore[misc]  # the second overload takes the same names as keywords
+    path_or_hf_repo: str | Path,
+    tokenizer_config: Config | None = None,
+    model_config: Config | None = None,
     adapter_path: str | None = None,
     lazy: bool = False,
     return_config: bool = False,
     revision: str | None = None,
-    **options: Any,
-) -> tuple[Any, ...]:
+    **options: OptionValue,
+) -> tuple[Model, Tokenizer] | tuple[Model, Tokenizer, Config]:
     """(model, tokenizer) for a name, folder or repository. `options` are the CLI's, as keywords.
 
     `lazy` is accepted and changes nothing: weights are converted a matrix at a time anyway.
@@ -52,57 +76,53 @@ def load(
     """
     given = parse_options(options, ModelOptions)
     entry = catalog.resolve(str(path_or_hf_repo), revision)
-    files = open_files(entry.path)
     model_options = build(ModelOptions, overlay(entry.flags | {"disk_cache": 0}, given))
-    route = routing.announced(routing.choose(files, model_options))
-    config = [files.config] if return_config else []
-    if route.engine != "native":
-        if tokenizer_config or model_config or adapter_path:
-            raise OptionError(
-                "On llama.cpp, a model takes no adapter and no changes to its config."
-            )
-        engine = routing.open_llama_cpp(files, route, model_options, _LLAMA_CPP_SLOTS)
-        return llama_cpp_model.Model(engine), llama_cpp_model.Tokenizer(engine), *config
-    from ..native.loading import loader
-    from ..native.loading.identity import Changes
-    from .native_model import Model
-
     changes = Changes(tokenizer_config or {}, model_config or {}, adapter_path)
-    loaded = loader.load(files, model_options, changes, route.reason)
-    return Model(loaded), loaded.tokenizer, *config
+    engine = routing.open_engine(Path(entry.path), model_options, _SLOTS, changes, threaded=False)
+    if isinstance(engine, LlamaCppEngine):
+        pair: tuple[Model, Tokenizer] = LlamaCppModel(engine), LlamaCppTokenizer(engine)
+    else:
+        from .native_model import NativeModel
+
+        pair = (native := NativeModel(engine)), native.loaded.tokenizer
+    return (
+        (*pair, {**open_files(entry.path).config, **changes.model_config})
+        if return_config
+        else pair
+    )
 
 
-def make_prompt_cache(model: Any, tokenizer: Any = None, **options: Any) -> list[Any]:
+def make_prompt_cache(
+    model: "Model | nn.Module", tokenizer: Tokenizer | None = None, **options: OptionValue
+) -> list[PromptCacheLayer]:
     """An empty cache: a list with an entry for each layer.
 
     A model from `load` gives the cache that it was loaded with, but for what `options` name.
     One from `mlx_lm.load` is calibrated first, on a sample text if its `tokenizer` is given.
     """
-    if isinstance(model, llama_cpp_model.Model):
-        return model()
-    from .native_model import Model, adopt
-
     given = parse_options(options, ModelOptions)
     if isinstance(model, Model):
         return model.make_cache(**given)
-    return adopt(model, build(ModelOptions, given), tokenizer)
+    from .native_model import cache_for_mlx_lm
+
+    return cache_for_mlx_lm(model, build(ModelOptions, given), tokenizer)
 
 
 def stream_generate(
-    model: Any,
-    tokenizer: Any,
-    prompt: Any,
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: Prompt,
     max_tokens: int = 256,
-    draft_model: Any = None,
+    draft_model: Model | None = None,
     *,
     num_draft_tokens: int | None = None,
-    sampler: Callable[..., Any] | None = None,
-    logits_processors: Sequence[Callable[..., Any]] | None = None,
-    prompt_cache: list[Any] | None = None,
+    sampler: "Callable[[mx.array], mx.array] | None" = None,
+    logits_processors: "Sequence[Callable[[mx.array, mx.array], mx.array]] | None" = None,
+    prompt_cache: list[PromptCacheLayer] | None = None,
     prefill_step_size: int | None = None,
     prompt_progress_callback: Callable[[int, int], None] | None = None,
     stop: str | Sequence[str] = (),
-    **sampling: Any,
+    **sampling: OptionValue,
 ) -> Iterator[GenerationResponse]:
     """Continue `prompt`, which is text or token ids. `max_tokens` of -1 fills the context.
 
@@ -114,26 +134,14 @@ def stream_generate(
     values, tokens = parse_options(sampling, Sampling), _token_ids(tokenizer, prompt)
     if values and (sampler or logits_processors):
         raise OptionError(f"Give {', '.join(values)} or mlx-lm's sampler and processors, not both.")
-    if not hasattr(model, "continuation"):
+    if not isinstance(model, Model):
         raise AnvilError("Load the model with anvil_mlx.load, or generate with mlx_lm.")
     request = Request(tokens, build(Sampling, values), max_tokens if max_tokens > 0 else None)
-    extras = {
-        "draft_model": draft_model,
-        "sampler": sampler,
-        "logits_processors": logits_processors,
-        "prompt_cache": prompt_cache,
-        "prefill_step_size": prefill_step_size,
-    }
-    timer, cached = TokenTimer(), None
-    given, cut = (
-        {name: v for name, v in extras.items() if v},
-        partial(until_stop, stops=texts(stop)),
+    arguments = MlxLmArguments(
+        draft_model, sampler, logits_processors, prompt_cache, prefill_step_size
     )
-    if isinstance(model, llama_cpp_model.Model):
-        events = cut(model.continuation(request, **given))
-    else:
-        events = model.continuation(request, cut, **given)
-    try:
+    timer, cached = TokenTimer(), None
+    with closing(model.continuation(request, texts(stop), arguments)) as events:
         for event in events:
             if isinstance(event, Prefill):
                 cached = event.done if cached is None else cached
@@ -153,11 +161,11 @@ def stream_generate(
                     peak_memory=peak_memory() / 1e9,
                     finish_reason=event.finish_reason,
                 )
-    finally:
-        events.close()
 
 
-def generate(model: Any, tokenizer: Any, prompt: Any, verbose: bool = False, **kwargs: Any) -> str:
+def generate(
+    model: Model, tokenizer: Tokenizer, prompt: Prompt, verbose: bool = False, **kwargs: Any
+) -> str:
     """The whole of `stream_generate`'s text. `verbose` prints it as it comes, then the speeds."""
     pieces = []
     for part in stream_generate(model, tokenizer, prompt, **kwargs):
@@ -171,11 +179,11 @@ def generate(model: Any, tokenizer: Any, prompt: Any, verbose: bool = False, **k
     return "".join(pieces)
 
 
-def _token_ids(tokenizer: Any, prompt: Any) -> list[int]:
+def _token_ids(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     if isinstance(prompt, str):
         has_start = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
         return tokenizer.encode(prompt, add_special_tokens=not has_start)
-    ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    ids: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     try:
         return [operator.index(token) for token in ids]
     except TypeError:

@@ -1,35 +1,42 @@
 """The `model` and `tokenizer` of the Python API on llama.cpp."""
 
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Generator, Sequence
+from typing import NoReturn
 
+from ..chat.stops import until_stop
 from ..chat.template import ChatTemplate
-from ..engine import Generation, Request
+from ..engine import Event, Request
 from ..errors import AnvilError
 from ..fallback.engine import LlamaCppEngine
+from .model import MlxLmArguments, Model
 
 
-class Model:
+class LlamaCppModel(Model):
     def __init__(self, engine: LlamaCppEngine) -> None:
         self.engine, self.info = engine, engine.info
         weakref.finalize(self, engine.close)
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        raise AnvilError(
-            "Logits and caches need the native engine, and this model is on llama.cpp."
-        )
+    def __call__(self, inputs: object, cache: object = None) -> NoReturn:
+        raise _needs_native("Calling the model")
 
-    def continuation(self, request: Request, **extras: Any) -> Generation:
-        for name in extras:
-            raise AnvilError(f"{name} needs the native engine, and this model is on llama.cpp.")
-        return self.engine.generate(request)
+    def make_cache(self, **changes: object) -> NoReturn:
+        raise _needs_native("A prompt cache")
 
-    def log_probabilities(self, logits: None) -> None:
-        """llama.cpp keeps its logits to itself."""
+    def continuation(
+        self, request: Request, stops: Sequence[str], arguments: MlxLmArguments
+    ) -> Generator[Event]:
+        for name, value in arguments._asdict().items():
+            if value:
+                raise _needs_native(name)
+        return until_stop(self.engine.generate(request), stops)
 
 
-class Tokenizer:
+def _needs_native(what: str) -> AnvilError:
+    return AnvilError(f"{what} needs the native engine, and this model is on llama.cpp.")
+
+
+class LlamaCppTokenizer:
     """The part of a transformers tokenizer that scripts use."""
 
     def __init__(self, engine: LlamaCppEngine) -> None:
@@ -40,17 +47,18 @@ class Tokenizer:
         )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return [*self._engine.info.start_tokens] * add_special_tokens + self._engine.tokenize(text)
+        start = self._engine.info.start_tokens if add_special_tokens else ()
+        return [*start, *self._engine.tokenize(text)]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._engine.detokenize(tokens)
 
     def apply_chat_template(
         self,
-        messages: list[Any],
+        messages: list[dict[str, object]],
         tokenize: bool = True,
         add_generation_prompt: bool = False,
-        **variables: Any,
+        **variables: object,
     ) -> str | list[int]:
         text = ChatTemplate(self._engine).render(messages, variables, add_generation_prompt)
         return self._engine.tokenize(text) if tokenize else text

@@ -10,52 +10,45 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.sample_utils import greedy_sampler
 
-from ..engine import Event, Generation, Request, check_token_ids
+from ..chat.stops import until_stop
+from ..engine import Engine, Event, Request, check_token_ids
 from ..errors import AnvilError, ContextOverflowError
 from ..kv_cache.sequence import SequenceCache
-from ..native.backends.kernel_choice import MlxKernelChoice
+from ..native.backends import choose_backend
+from ..native.backends.on_mlx import MlxBackend
 from ..native.calibration import key_profiles
 from ..native.engine import NativeEngine
 from ..native.loading.load_plan import cache_settings
-from ..native.loading.loader import LoadedModel, as_drafter
+from ..native.loading.loader import as_drafter
 from ..native.mlx_lm_adapter.structure import examine
 from ..native.runners.base import all_logits
-from ..native.runners.mlx_runner import MlxRunner
 from ..native.speculation.speculator import Speculator
 from ..options import ModelOptions
 from ..turboquant.arrays import Array
 from .borrowed_cache import BorrowedCache
+from .model import MlxLmArguments, Model, PromptCacheLayer, Tokenizer
 
-_SLOTS = 16  # generators that a script can read in turns
 
-
-class Model:
-    def __init__(self, loaded: LoadedModel) -> None:
-        self.loaded = loaded
-        self.engine = NativeEngine(loaded, _SLOTS)
-        self.info = self.engine.info
+class NativeModel(Model):
+    def __init__(self, engine: Engine) -> None:
+        assert isinstance(engine, NativeEngine)
+        self.engine, self.loaded, self.info = engine, engine.model, engine.info
         self._speculators: dict[Model, Speculator] = {}  # by draft model
         # By the id of a cache's first layer, since callers may copy the list.
         self._borrowed: WeakValueDictionary[int, BorrowedCache] = WeakValueDictionary()
 
     def continuation(
-        self,
-        request: Request,
-        cut: Callable[[Generation], Generator[Event]],
-        draft_model: "Model | None" = None,
-        sampler: Callable[..., mx.array] | None = None,
-        logits_processors: Sequence[Callable[..., mx.array]] = (),
-        prompt_cache: list[Any] | None = None,
-        prefill_step_size: int | None = None,
+        self, request: Request, stops: Sequence[str], arguments: MlxLmArguments
     ) -> Generator[Event]:
-        """What `cut` leaves of the answer. The other arguments are mlx-lm's."""
+        draft_model, sampler, processors, prompt_cache, prefill_step_size = arguments
         engine, speculator = self.engine, self._speculator(draft_model)
         cache = self._adopt(prompt_cache) if prompt_cache else None
-        theirs = sampler or logits_processors
         sequence = engine.sequence(
             request,
             cache.offset if cache else 0,
-            sampler=MlxLmSampler(request.tokens, sampler, logits_processors) if theirs else None,
+            sampler=MlxLmSampler(request.tokens, sampler, processors or ())
+            if sampler or processors
+            else None,
             chunk=prefill_step_size,
             keep_logits=True,
             drop_first_space=True,
@@ -65,16 +58,17 @@ class Model:
             self._borrowed[id(cache.for_model[0])] = borrowed
             # The caller may stop reading inside an accepted draft, which a trim must then undo.
             speculator = speculator if cache.always_rewinds else Speculator()
-            return borrowed.watch(cut(engine.run_alone(sequence, borrowed, speculator)))
+            return borrowed.watch(
+                until_stop(engine.run_alone(sequence, borrowed, speculator), stops)
+            )
         if draft_model:
-            return cut(engine.run_alone(sequence, engine.caches, speculator))
-        return cut(engine.run(sequence))
+            return until_stop(engine.run_alone(sequence, engine.caches, speculator), stops)
+        return until_stop(engine.run(sequence), stops)
 
     def log_probabilities(self, logits: Array) -> mx.array:
         return log_probabilities(logits)
 
-    def make_cache(self, **changes: Any) -> list[Any]:
-        """`changes` are parsed model options. What they do not name stays as it was loaded."""
+    def make_cache(self, **changes: Any) -> list[PromptCacheLayer]:
         settings = self.loaded.settings
         if changes:
             named = ModelOptions(preset=changes.get("preset", "auto")).explicit_types
@@ -84,29 +78,30 @@ class Model:
             settings = cache_settings(self.loaded.structure, replace(kept, **changes))
         return self.loaded.runner.new_cache(settings).for_model
 
-    def __call__(self, inputs: mx.array, cache: list[Any] | None = None) -> mx.array:
-        """Logits (batch, tokens, vocabulary) for ids (batch, tokens). A cache takes one row."""
+    def __call__(self, inputs: mx.array, cache: list[PromptCacheLayer] | None = None) -> mx.array:
         if inputs.ndim != 2 or not inputs.size or (cache is not None and len(inputs) > 1):
             raise AnvilError(f"Expected token ids of shape (1, tokens), not {inputs.shape}.")
-        return mx.stack([self._logits(ids, cache or self.make_cache()) for ids in inputs.tolist()])
+        return mx.stack(
+            [self._logits(ids, cache or self.make_cache()) for ids in np.array(inputs).tolist()]
+        )
 
-    def _logits(self, tokens: list[int], layers: list[Any]) -> mx.array:
+    def _logits(self, tokens: list[int], layers: list[PromptCacheLayer]) -> mx.array:
         cache, runner = self._adopt(layers), self.loaded.runner
         if (length := cache.offset + len(tokens)) > self.info.ctx:
             raise ContextOverflowError(length, self.info.ctx)
         check_token_ids(tokens, self.info.vocabulary)
         return mx.concatenate(list(map(mx.array, all_logits(runner, tokens, cache, runner.chunk))))
 
-    def _adopt(self, layers: list[Any]) -> SequenceCache:
+    def _adopt(self, layers: list[PromptCacheLayer]) -> SequenceCache:
         """An unfinished stream on the same cache ends here."""
         if earlier := self._borrowed.get(id(layers[0])):
             earlier.give_back()
         return self.loaded.runner.adopt(layers)
 
-    def _speculator(self, draft_model: "Model | None") -> Speculator:
+    def _speculator(self, draft_model: Model | None) -> Speculator:
         if draft_model is None:
             return self.engine.speculator
-        if not isinstance(draft_model, Model):
+        if not isinstance(draft_model, NativeModel):
             raise AnvilError("Load the draft model with anvil_mlx.load, on the native engine.")
         if obstacle := self.loaded.why_no_drafts:
             raise AnvilError(f"This model cannot use a draft model: {obstacle}.")
@@ -117,11 +112,15 @@ class Model:
         return self._speculators[draft_model]
 
 
-def adopt(model: nn.Module, options: ModelOptions, tokenizer: Any = None) -> list[Any]:
+def cache_for_mlx_lm(
+    model: nn.Module, options: ModelOptions, tokenizer: Tokenizer | None
+) -> list[PromptCacheLayer]:
     """A compressed cache for a model that mlx-lm loaded. The model is calibrated once."""
     structure = examine(model)
-    settings = cache_settings(structure, options)
-    runner = MlxRunner(model, structure, MlxKernelChoice(structure.paged.values(), options.kernels))
+    settings, backend = cache_settings(structure, options), choose_backend(options, None)
+    if not isinstance(backend, MlxBackend):  # the CPU kernels would take its weights away
+        backend = MlxBackend(options, "mlx-lm runs it", on_gpu=False)
+    runner = backend.runner(model, structure)
     if settings.compressed:
         if "anvil_profiles" not in vars(model):
             # Loud channels are a trait of the weights, and show on random tokens too.
@@ -149,7 +148,7 @@ class MlxLmSampler:
         sampler: Callable[..., mx.array] | None,
         processors: Sequence[Callable[..., mx.array]],
     ) -> None:
-        self._tokens = mx.array(prompt)
+        self._tokens = mx.array(list(prompt))
         self._sampler = sampler or greedy_sampler
         self._processors = processors
 

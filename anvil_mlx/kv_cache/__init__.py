@@ -1,1 +1,1 @@
-"""The compressed KV cache: pages, the exact head and tail, trimming. The same on every device."""
+"""The KV cache: compressed pages between exact first and last tokens, on every device."""

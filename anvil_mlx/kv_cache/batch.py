@@ -10,7 +10,7 @@ NO_KEYS = mx.array([])
 
 
 class Rows(list[Any]):
-    """One thing for each sequence. `seam.attend` goes through them in turn."""
+    """One thing for each sequence. `attention_hook.attend` goes through them in turn."""
 
 
 class BatchedAttention:

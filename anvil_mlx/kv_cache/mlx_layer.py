@@ -46,7 +46,7 @@ class UnsupportedAttentionError(AnvilError):
 
 @dataclass(slots=True)
 class PackedKV:
-    """Stands in for keys and values on their way to `native.seam.attend`.
+    """Stands in for keys and values on their way to `attention_hook.attend`.
 
     It is no array, so a model that computes on them in any other way raises at once.
     """

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
 from .mlx_layer import MlxLayer, Replay
@@ -19,7 +18,7 @@ class StockLayer(MlxLayer):
     always_rewinds = batches = False
     why_no_rollback: str | None = "its kind of cache cannot be rolled back"
 
-    def __init__(self, cache: Any) -> None:
+    def __init__(self, cache: object) -> None:
         self.for_model = cache
 
     def __copy__(self) -> Self:
@@ -41,7 +40,7 @@ class StockLayer(MlxLayer):
         """It grows by itself."""
 
     def compact(self) -> None:
-        mx.async_eval([x for _, x in tree_flatten(self.for_model.state) if isinstance(x, mx.array)])
+        mx.async_eval(self.for_model.state)
 
     def resume_point(self, length: int) -> int:
         return 0
@@ -52,13 +51,13 @@ class StockLayer(MlxLayer):
     def branch(self, length: int) -> Self:
         return copy.copy(self)
 
-    def snapshot(self) -> Any:
+    def snapshot(self) -> object:
         return copy.deepcopy(self.save())
 
     def restore(self, snapshot: Any) -> None:
         self.load(copy.deepcopy(snapshot))
 
-    def save(self) -> Any:
+    def save(self) -> object:
         return dict(vars(self.for_model))
 
     def load(self, saved: Any) -> None:
@@ -176,7 +175,7 @@ class RecurrentLayer(StockLayer):
     def join(self, layers: Sequence[MlxLayer], offsets: mx.array) -> ArraysCache:
         joined = ArraysCache(len(self.for_model.cache))
         states = zip(*(layer.for_model.cache for layer in layers), strict=True)
-        joined.cache = list(map(mx.concatenate, states))
+        joined.cache = [mx.concatenate(list(parts)) for parts in states]
         return joined
 
     def take_row(self, joined: ArraysCache, row: int) -> None:
@@ -207,16 +206,16 @@ class GroupLayer(StockLayer):
     def resume_point(self, length: int) -> int:
         return self._parts.resume_point(length)
 
-    def snapshot(self) -> Any:
+    def snapshot(self) -> list[object]:
         return self._parts.snapshot()
 
-    def restore(self, snapshot: Any) -> None:
+    def restore(self, snapshot: list[object]) -> None:
         self._parts.restore(snapshot)
 
-    def save(self) -> Any:
+    def save(self) -> list[object]:
         return self._parts.save()
 
-    def load(self, saved: Any) -> None:
+    def load(self, saved: list[object]) -> None:
         self._parts.load(saved)
 
     def bytes_at(self, ctx: int) -> tuple[int, int]:

@@ -45,7 +45,7 @@ class PagedCache:
     offset = 0
     always_rewinds = True
 
-    def __init__(self, spec: LayerSpec, dtype: Any) -> None:
+    def __init__(self, spec: LayerSpec, dtype: object) -> None:
         """`dtype` is that of the exact rows. `spec.balance` decides between NumPy and MLX."""
         self.spec = spec
         self._tail_page = 0
@@ -136,7 +136,7 @@ class PagedCache:
             self.buffers, exact_keys=copy.copy(keys), exact_values=copy.copy(values)
         )
 
-    def save(self) -> list[Any]:
+    def save(self) -> list[object]:
         return [self.buffers.key_pages, self.buffers.value_pages, *self.snapshot()]
 
     def load(self, saved: list[Any]) -> None:
@@ -152,7 +152,7 @@ class PagedCache:
         twin._resize_pages(page_capacity(twin._sealed))
         return twin
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         twin = copy.copy(self)
         twin.buffers = Buffers(*map(copy.copy, self.buffers.arrays))
         return twin

@@ -46,13 +46,13 @@ class LayerCache(Protocol):
     def branch(self, length: int) -> Self:
         """A copy that is about to be trimmed or restored to `length`."""
 
-    def snapshot(self) -> Any:
+    def snapshot(self) -> object:
         """What later tokens would destroy."""
 
     def restore(self, snapshot: Any) -> None:
         """Go back to a snapshot that it has since only added to."""
 
-    def save(self) -> Any:
+    def save(self) -> object:
         """All that it holds, in its own memory."""
 
     def load(self, saved: Any) -> None:
@@ -68,7 +68,7 @@ class SequenceCache(Generic[Layer]):
     def __init__(self, layers: Sequence[Layer], mtp: "SequenceCache[Layer] | None" = None) -> None:
         """`mtp` is the state of an MTP head, which is kept, copied and saved with the layers."""
         self.layers, self.mtp = layers, mtp
-        self.for_model = [layer.for_model for layer in layers]
+        self.for_model: list[Any] = [layer.for_model for layer in layers]
         self._parts: list[LayerCache] = [*layers, mtp] if mtp else [*layers]
 
     @property
@@ -106,7 +106,7 @@ class SequenceCache(Generic[Layer]):
         layers = [layer.branch(length) for layer in self.layers]
         return type(self)(layers, self.mtp and self.mtp.branch(length))
 
-    def snapshot(self, back: int = 0) -> list[Any]:
+    def snapshot(self, back: int = 0) -> list[object]:
         """As it was `back` tokens ago. That is at most a step, which a trim undoes in offsets."""
         if not back:
             return [part.snapshot() for part in self._parts]
@@ -114,14 +114,14 @@ class SequenceCache(Generic[Layer]):
         earlier.trim(back)
         return earlier.snapshot()
 
-    def restore(self, snapshot: list[Any]) -> None:
+    def restore(self, snapshot: list[object]) -> None:
         for part, own in zip(self._parts, snapshot, strict=True):
             part.restore(own)
 
-    def save(self) -> list[Any]:
+    def save(self) -> list[object]:
         return [part.save() for part in self._parts]
 
-    def load(self, saved: list[Any]) -> None:
+    def load(self, saved: list[object]) -> None:
         for part, own in zip(self._parts, saved, strict=True):
             part.load(own)
 

@@ -53,7 +53,7 @@ class Sequence:
         self.fed = 0  # how many tokens are in the cache
         self.prefill_end = len(self.tokens) - 1  # the last token is the one that is answered
         self.drafted = self.accepted = 0
-        self.drafter_state: dict[Any, Any] = {}
+        self.drafter_state: dict[object, Any] = {}
         self._limit = limit
         self._vocabulary = vocabulary
         self._detokenizer = vocabulary.detokenizer(drop_first_space)

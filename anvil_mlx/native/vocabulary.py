@@ -3,16 +3,23 @@
 import threading
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
+
+from mlx_lm.tokenizer_utils import StreamingDetokenizer, TokenizerWrapper
 
 from ..errors import AnvilError
+
+if TYPE_CHECKING:  # they are slow to import
+    from llguidance import LLTokenizer
+
+    from ..decoding.grammar import Constraint
 
 _LONG_TEXT = 2**14  # characters
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, size: int) -> None:
-        """`tokenizer` is mlx-lm's wrapper, and `size` the number of the model's logits."""
+    def __init__(self, tokenizer: TokenizerWrapper, size: int) -> None:
+        """`size` is the number of the model's logits."""
         self.tokenizer = tokenizer
         self.spelled = len(tokenizer)
         self._size = size
@@ -32,7 +39,7 @@ class Vocabulary:
             backend = self.tokenizer.backend_tokenizer
             return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-    def detokenizer(self, drop_first_space: bool) -> Any:
+    def detokenizer(self, drop_first_space: bool) -> StreamingDetokenizer:
         """mlx-lm's drop the space before the first word, unless they have already seen one."""
         detokenizer = self.tokenizer.detokenizer
         if not drop_first_space:
@@ -44,13 +51,13 @@ class Vocabulary:
     def token_bytes(self, token: int) -> bytes:
         return self.guidance.decode_bytes([token])
 
-    def constraint(self, schema: Mapping[str, Any]) -> Any:
+    def constraint(self, schema: Mapping[str, object]) -> "Constraint":
         from ..decoding.grammar import Constraint
 
         return Constraint(self.guidance, schema)
 
     @cached_property
-    def guidance(self) -> Any:
+    def guidance(self) -> "LLTokenizer":
         """llguidance's view of it, which takes up to a second to build."""
         from llguidance import LLTokenizer
 

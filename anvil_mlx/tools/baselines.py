@@ -26,8 +26,8 @@ def _block(rows: NDArray) -> int:
 
 
 def _affine(rows: NDArray, is_key: bool) -> NDArray:
-    scheme = {"group_size": _block(rows), "bits": 4}
-    return np.array(mx.dequantize(*mx.quantize(mx.array(rows), **scheme), **scheme))
+    words, scales, biases = mx.quantize(mx.array(rows), _block(rows), bits=4)
+    return np.array(mx.dequantize(words, scales, biases, _block(rows), bits=4))
 
 
 def _rotated_q4_0(rows: NDArray, is_key: bool) -> NDArray:

@@ -1,7 +1,6 @@
 """What `anvil doctor` finds: the machine, the kernels that would run, and their self-check."""
 
 import platform
-from dataclasses import asdict, dataclass
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from typing import Any
@@ -23,17 +22,9 @@ _PACKAGES = "anvil-mlx", "mlx", "mlx-lm", "numba", "numpy", "transformers", "lla
 _COMMON_LAYERS = (128, 4, False), (256, 8, False), (64, 8, True)
 
 
-@dataclass(frozen=True)
-class Check:
-    kernels: str
-    variant: str
-    passed: bool
-    detail: str
-
-
 def diagnose(options: ModelOptions, files: ModelFiles | None = None) -> dict[str, Any]:
     """With `files`, the checks are of that model's variants. It holds no private data."""
-    report: dict[str, Any] = {
+    report: dict[str, object] = {
         "os": platform.platform(),
         "chip": platform.machine(),
         "cores": psutil.cpu_count(logical=False),
@@ -76,92 +67,40 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _diagnose_native(options: ModelOptions, files: ModelFiles | None) -> dict[str, Any]:
-    import mlx.core as mx
-
+def _diagnose_native(options: ModelOptions, files: ModelFiles | None) -> dict[str, object]:
     from ..metal_kernels import selfcheck
-    from ..native.backends import kernel_choice
-    from ..native.loading.load_plan import LoadPlan, cache_settings
-    from ..native.mlx_lm_adapter import checkpoint
+    from ..native.backends import choose_backend
+    from ..native.backends.on_mlx import variants
+    from ..native.loading.load_plan import LoadPlan
+    from ..native.mlx_lm_adapter.checkpoint import lazy_model, model_from_config
     from ..native.runners.base import CacheSettings
 
-    has_metal, obstacle = mx.metal.is_available(), None
     if files:
         is_gguf = isinstance(files, GgufModel)
-        outline = (
-            checkpoint.model_from_config(files)
-            if is_gguf
-            else checkpoint.lazy_model(files, options)
-        )
-        load_plan = LoadPlan(files, outline, options)
-        kernels, obstacle = load_plan.kernels, load_plan.obstacle
-        variants = kernel_choice.variants(
-            load_plan.attention, cache_settings(load_plan.structure, options)
-        )
+        model = model_from_config(files) if is_gguf else lazy_model(files, options)
+        plan = LoadPlan(files, model, options)
+        backend, mtp = plan.backend, plan.drafts.mtp
+        layers = [*plan.structure.paged.values(), *(mtp.attention if mtp else ())]
+        used = variants(layers, plan.asked)
     else:
-        default = "metal" if has_metal else "cpu" if find_spec("numba") else "reference"
-        kernels = default if options.kernels == "auto" else options.kernels
+        backend = choose_backend(options, None)
         settings = CacheSettings(*options.explicit_types or PRESETS["recommended"], options.qjl)
-        variants = [
+        used = [
             selfcheck.Variant(settings.page_format(dim), group, "bfloat16", sinks)
             for dim, group, sinks in _COMMON_LAYERS
         ]
-    checker = {"metal": _check_metal, "cpu": _check_cpu}.get(kernels)
-    checks = [checker(variant) for variant in variants] if checker else []
-    if options.kernels != "auto":
-        reason = "asked for"
-    elif kernels == "metal" and not all(check.passed for check in checks):
-        kernels, reason = "reference", "the Metal kernels failed their self-check"
-    else:
-        reason = "an Apple GPU is present" if has_metal else obstacle or "there is no Apple GPU"
+    results = {variant: result for variant in used if (result := backend.check(variant))}
+    checks = [
+        {"kernels": backend.kernels, "variant": str(variant), "passed": passed, "detail": detail}
+        for variant, (passed, detail) in results.items()
+    ]
+    if options.kernels == "auto" and not all(passed for passed, _ in results.values()):
+        backend = backend.running("reference")
     machine = selfcheck.machine()
     return {
         "chip": machine["chip"],
         "kernel_source": machine["kernel_source"],
-        "kernels": kernels,
-        "reason": reason,
-        "checks": list(map(asdict, checks)),
+        "kernels": backend.kernels,
+        "reason": backend.reason,
+        "checks": checks,
     }
-
-
-def _check_metal(variant: Any) -> Check:
-    from ..metal_kernels import selfcheck
-
-    verdict = selfcheck.verdict(variant, refresh=True)
-    if verdict.failure:
-        return Check("metal", str(variant), False, verdict.failure)
-    times = ", ".join(f"{name} {us:,.0f} µs" for name, us in (verdict.microseconds or {}).items())
-    used = "4-magnitude" if verdict.by_magnitude else "full"
-    return Check("metal", str(variant), True, f"error {verdict.error:.1e}; {used} table ({times})")
-
-
-def _check_cpu(variant: Any) -> Check:
-    if not find_spec("numba"):
-        raise AnvilError("The CPU kernels need numba: pip install numba.")
-    import mlx.core as mx
-    import numpy as np
-
-    from ..cpu_kernels.attention_steps import LoneAttention
-    from ..cpu_kernels.pool import Pool
-    from ..cpu_kernels.target import TARGET
-    from ..kernels.interface import Buffers, LayerSpec
-    from ..kernels.reference import ReferenceKernels
-    from ..kernels.synthetic import random_window
-
-    dim, heads = variant.format.dim, 2 * variant.group
-    spec = LayerSpec(variant.format, 2, np.ones((2, dim), np.float32))
-    window = random_window(spec, 700, 4, np.float16)
-    rows = np.random.default_rng(0).standard_normal((heads + 4, 4, dim), np.float32)
-    got = LoneAttention(spec, heads, Pool(2))(window, rows[:heads], rows[-4:-2], rows[-2:])
-    on_mlx = window._replace(
-        spec=LayerSpec(variant.format, 2, mx.array(spec.balance)),
-        buffers=Buffers(*map(mx.array, window.buffers.arrays)),
-    )
-    expected = np.array(
-        ReferenceKernels().attend(on_mlx, mx.array(rows[None, :heads]), dim**-0.5, None)
-    )
-    error = float(np.linalg.norm(got - expected[0]) / np.linalg.norm(expected))
-    name = (
-        f"{variant.format.type_k}/{variant.format.type_v}, head size {dim}, group {variant.group}"
-    )
-    return Check("cpu", name, error < 0.03, f"error {error:.1e}; {TARGET}")

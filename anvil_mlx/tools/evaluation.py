@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import AnvilError
 from ..kv_cache.sequence import SequenceCache
-from ..native.calibration.divergence import Scores, compare, scoring_step
+from ..native.calibration.divergence import Scores, compare
 from ..native.loading.loader import LoadedModel
 from ..native.runners.base import EXACT, CacheSettings
 from ..turboquant.layout import PAGE
@@ -69,7 +69,7 @@ def evaluate(
         raise AnvilError(f"An evaluation needs at least {FEWEST_TOKENS} tokens, and has {length}.")
     settings = {"off": EXACT} | {name: s for name, s in settings.items() if s.compressed}
     rivals = BASELINES if baselines else {}
-    step = scoring_step(runner, model.settings)
+    step = model.backend.scoring_step
     haystack, answers = _needle_tokens(model, source, length)
     done, total = 0, (2 * length + len(haystack)) * (len(settings) + len(rivals))
 

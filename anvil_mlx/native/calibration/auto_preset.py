@@ -15,7 +15,7 @@ from ...derived.keys import key
 from ...kv_cache.sequence import SequenceCache
 from ...turboquant.layout import PAGE
 from ..runners.base import EXACT, CacheSettings, Runner
-from .divergence import FIRST_PACKED, predictions, scoring_step
+from .divergence import FIRST_PACKED, predictions
 
 log = logging.getLogger(__name__)
 
@@ -81,9 +81,10 @@ def _with_types(start: CacheSettings, type_k: str, type_v: str) -> CacheSettings
     return replace(start, type_k=type_k, type_v=type_v, qjl=qjl)
 
 
-class PrecisionCheck:
-    def __init__(self, record: Record, runner: Runner, sample: list[int]) -> None:
-        self._record, self._runner = record, runner
+class Measurement:
+    def __init__(self, record: Record, runner: Runner, sample: list[int], step: int) -> None:
+        """`step` is the most tokens that one pass may score."""
+        self._record, self._runner, self._step = record, runner, min(step, PAGE // 2)
         # The sample and then the same again, which can only be predicted from packed pages.
         self._tokens = sample[:_SAMPLE_TOKENS] * 2
         self._noticed: float | None = None  # when progress was last shown
@@ -140,8 +141,7 @@ class PrecisionCheck:
         if self._noticed is None:
             log.info("Measuring what compressing the cache costs this model. That is done once.")
             self._noticed = time.monotonic()
-        step = min(scoring_step(self._runner, EXACT), PAGE // 2)
-        for chunk, logs in predictions(self._runner, self._tokens, cache, FIRST_PACKED, step):
+        for chunk, logs in predictions(self._runner, self._tokens, cache, FIRST_PACKED, self._step):
             yield from logs
             if time.monotonic() - self._noticed > _NOTICE_SECONDS:
                 log.info("Measuring %s: %d%%", what, 100 * chunk.stop // (len(self._tokens) - 1))

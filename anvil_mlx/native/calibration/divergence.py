@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.interface import MAX_STEP
 from ...kv_cache.sequence import SequenceCache
 from ...turboquant.layout import PAGE, TAIL
-from ..runners.base import CacheSettings, Feed, Runner
+from ..runners.base import Feed, Runner
 
 FIRST_PACKED = PAGE + TAIL - 1  # the first position that reads a page
 
@@ -35,11 +34,6 @@ def decoding_chunks(length: int, scored_from: int, step: int = PAGE) -> Iterator
         end = min(next_page, length, scored_from if start < scored_from else start + step)
         yield range(start, end)
         start = end
-
-
-def scoring_step(runner: Runner, settings: CacheSettings) -> int:
-    """A step on Metal is another kernel than a chunk. Elsewhere a chunk gives the same, sooner."""
-    return MAX_STEP if runner.kernels(settings) == "metal" else PAGE
 
 
 def predictions(

@@ -16,15 +16,14 @@ from numpy.typing import NDArray
 
 from ...errors import AnvilError
 from ...kv_cache.sequence import tree_bytes
-from ...memory.budget import memory_budget, wire
+from ...memory.budget import memory_budget
 from ...options import ModelOptions
 from ...store import open_files
-from ..backends.kernel_choice import MlxKernelChoice
+from ..backends import choose_backend
 from ..calibration import key_profiles
 from ..mlx_lm_adapter import checkpoint
 from ..mlx_lm_adapter.structure import examine
 from ..runners.base import CacheSettings, Feed
-from ..runners.mlx_runner import MlxRunner
 from . import sharding
 from .ranks import NEWS
 from .runner import copy_identity
@@ -35,33 +34,30 @@ _IDLE_SECONDS = 0.02  # a rank that waits in a collective spins, so idle ones me
 class Rank:
     """Caches and snapshots go by the numbers that the caller gave them."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: mx.distributed.Group) -> None:
         self.logits: list[NDArray] = []
         self._group = group
         self._held: dict[int, Any] = {}
         self._feeds: dict[int, Feed] = {}
 
-    def open(self, path: str, options: dict[str, Any]) -> list[Any]:
+    def open(self, path: str, options: dict[str, Any]) -> list[object]:
         self._options = ModelOptions(**options)
         if not Path(path).exists():
             raise AnvilError(f"It has no {path}. Put the model there on every machine.")
         self._files = checkpoint.loadable(open_files(path), self._options, self._group.size())
-        self._files.check()
+        self._model = checkpoint.lazy_model(self._files, self._options)
         return [copy_identity(self._files), *memory_budget(self._options.memory)]
 
     def load(self, method: str, bits: int | None, batches: bool) -> None:
-        self._model = model = checkpoint.lazy_model(self._files, self._options)
-        sharding.cut(model, method, self._group, bits)
-        self._anatomy = structure = replace(examine(model), batches=batches)
-        checkpoint.load_weights(model, None)
-        if self._options.wire:
-            wire(model)
-        kernels = MlxKernelChoice(structure.paged.values(), self._options.kernels)
-        self._runner = MlxRunner(model, structure, kernels)
+        backend = choose_backend(self._options, self._model, self._group.size())
+        backend.prepare(self._model, self._files.config.get("repacked_type"))
+        sharding.cut(self._model, method, self._group, bits)
+        self._structure = replace(examine(self._model), batches=batches)
+        self._runner = backend.start(self._model, self._structure, None, None)
 
     def calibrate(self, tokens: list[int]) -> None:
         self._runner.profiles = key_profiles.measure(
-            self._runner, self._model, self._anatomy, tokens
+            self._runner, self._model, self._structure, tokens
         )
 
     def kernels(self, settings: list[Any]) -> str:
@@ -117,10 +113,10 @@ class Rank:
         self._held.pop(number, None)
 
 
-def _exchange(own: Any) -> list[Any]:
+def _exchange(own: object) -> list[Any]:
     """Every rank's value. As JSON, and not as a pickle: MLX's connections have no key."""
     text = np.frombuffer(json.dumps(own).encode(), np.uint8)
-    sizes = mx.distributed.all_gather(mx.array([len(text)]), stream=mx.cpu).tolist()
+    sizes = np.array(mx.distributed.all_gather(mx.array([len(text)]), stream=mx.cpu))
     padded = mx.array(np.pad(text, (0, max(sizes) - len(text))))[None]
     texts = np.array(mx.distributed.all_gather(padded, stream=mx.cpu))
     return [json.loads(row[:size].tobytes()) for row, size in zip(texts, sizes, strict=True)]

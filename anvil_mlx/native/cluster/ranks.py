@@ -17,6 +17,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from numpy.typing import NDArray
+
 from ...errors import EngineError, OptionError
 
 if TYPE_CHECKING:
@@ -41,7 +43,7 @@ class Ranks:
         self._names = [f"Rank {rank} ({host.ssh})" for rank, host in enumerate(hostfile.hosts)]
         self._heard = [time.monotonic()] * len(self._names)
         self._patience = _START_PATIENCE
-        self._queued: deque[list[Any]] = deque()
+        self._queued: deque[list[object]] = deque()
         self._calling = threading.Lock()
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address := f"{folder}/rank0")  # only this user can enter the folder
@@ -52,11 +54,11 @@ class Ranks:
             self._rank0 = Connection(listener.accept()[0].detach())
         self._heard, self._patience = [time.monotonic()] * len(self._names), _PATIENCE
 
-    def queue(self, *call: Any) -> None:
+    def queue(self, *call: object) -> None:
         """It goes with the next `call`. Safe in a finalizer."""
         self._queued.append(list(call))
 
-    def call(self, *call: Any) -> tuple[list[Any], Any]:
+    def call(self, *call: object) -> tuple[list[Any], list[NDArray]]:
         """(each rank's result, rank 0's logits)."""
         with self._calling:
             self._raise_any_failure()
@@ -106,14 +108,14 @@ class Ranks:
                 if error:
                     self.failure = self.failure or f"{self._names[rank]} failed: {error}"
             elif ended := re.search(r"Node with rank (\d+) exited with code (-?\d+)", line):
-                hint = "Check that ssh reaches it with no password." * (ended[2] == "255")
+                hint = "Check that ssh reaches it with no password." if ended[2] == "255" else ""
                 cause = f"has stopped, with status {ended[2]}. {last_words or hint}".strip()
                 self.failure = self.failure or f"{self._names[int(ended[1])]} {cause}"
             elif line and "Node with rank" not in line:
                 last_words = line[:300]
         self.failure = self.failure or f"mlx.launch has stopped. {last_words}"
 
-    def _wait_for(self, source: Any) -> None:
+    def _wait_for(self, source: Connection | socket.socket) -> None:
         while not wait([source], 0.2):
             self._raise_any_failure()
             quiet = min(range(len(self._heard)), key=self._heard.__getitem__)

@@ -89,7 +89,7 @@ class RemoteCache(_Held):
         self._ranks.queue("branch", self.number, twin.number, length)
         return twin
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self.branch(self.offset)
 
     def snapshot(self) -> _Snapshot:

@@ -1,18 +1,16 @@
 """Cuts a lazy model down to one rank's part, with mlx-lm's own tensor or pipeline sharding."""
 
 import copy
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import cache
+from types import ModuleType
+from typing import NamedTuple, cast
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from ...errors import OptionError
 from ...store.files import ModelFiles
-from ..backends.memory_estimate import weight_bytes
-from ..mlx_lm_adapter import checkpoint
+from ..mlx_lm_adapter import attention_hook, checkpoint, quantization
 from ..mlx_lm_adapter.structure import ModelStructure, examine
 
 METHODS = "tensor", "pipeline"  # in the order that `auto` tries them
@@ -28,9 +26,9 @@ class Split(NamedTuple):
     parts: list[Part]  # by rank
 
 
-def cut(model: nn.Module, method: str, group: Any, bits: int | None) -> None:
+def cut(model: nn.Module, method: str, group: mx.distributed.Group, bits: int | None) -> None:
     if bits:
-        checkpoint.quantize(model, bits)  # now, since a sharded layer cannot be
+        quantization.quantize(model, bits)  # now, since a sharded layer cannot be
     if method == "tensor":
         model.shard(group)
     else:
@@ -67,32 +65,22 @@ def _known_obstacle(files: ModelFiles, model: nn.Module, method: str, nodes: int
 
 
 def _trace_part(model: nn.Module, method: str, group: "_StandInGroup", bits: int | None) -> Part:
-    part = copy.deepcopy(model)
-    cut(part, method, group, bits)
-    with _shapes_only(group.size()):
-        return Part(examine(part), weight_bytes(part))
+    part, without_group = copy.deepcopy(model), _mlx_without_group(group.size())
+    attention_hook.rebind(part, "mx", without_group)
+    cut(part, method, cast(mx.distributed.Group, group), bits)
+    attention_hook.rebind(part, "mx", without_group)  # the layers that the cut has made
+    return Part(examine(part), quantization.weight_bytes(part))
 
 
-@contextmanager
-def _shapes_only(size: int) -> Iterator[None]:
-    """MLX's collectives need a real group. For this thread and this while, they need none."""
-    from unittest import mock  # slow to import
-
-    thread = threading.current_thread()
-
-    def stand_in(real: Callable[..., mx.array], copies: int) -> Callable[..., mx.array]:
-        def collective(x: mx.array, *more: Any, **options: Any) -> mx.array:
-            ours = threading.current_thread() is thread
-            return mx.concatenate([x] * copies) if ours else real(x, *more, **options)
-
-        return collective
-
-    copies = {"all_sum": 1, "all_max": 1, "send": 1, "recv_like": 1, "all_gather": size}
-    stand_ins: dict[str, Any] = {
-        name: stand_in(getattr(mx.distributed, name), n) for name, n in copies.items()
-    }
-    with mock.patch.multiple(mx.distributed, **stand_ins):
-        yield
+@cache
+def _mlx_without_group(size: int) -> ModuleType:
+    """MLX's collectives need a real group. In this copy of `mlx.core` they only give shapes."""
+    core, distributed = ModuleType("core"), ModuleType("distributed")
+    same_shape = dict.fromkeys(("all_sum", "all_max", "send", "recv_like"), lambda x, *_, **__: x)
+    gather = {"all_gather": lambda x, **_: mx.concatenate([x] * size)}
+    vars(distributed).update(vars(mx.distributed) | same_shape | gather)
+    vars(core).update(vars(mx), distributed=distributed)
+    return core
 
 
 class _StandInGroup:

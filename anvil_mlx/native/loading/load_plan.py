@@ -1,32 +1,31 @@
-"""All that can be known about a load before any weight is read."""
+"""All that can be decided about a load before any weight is read. `fit` and `load` both obey it."""
 
 import logging
-from functools import cache, partial
+from functools import partial
 from operator import add
 
-import mlx.core as mx
 import mlx.nn as nn
 
 from ...cache_types import PRESETS
 from ...derived.keys import key
 from ...errors import AnvilError, OptionError
 from ...kv_cache.sizes import layer_bytes
-from ...memory.budget import memory_budget
+from ...memory.budget import Budget
 from ...memory.plan import UNSTATED_CTX, MemoryPlan, Sizes
 from ...options import ModelOptions
 from ...store.files import ModelFiles
-from ..backends.kernel_choice import device_name, intended_kernels
-from ..backends.memory_estimate import MemoryEstimate, f16_bytes, weight_bytes
+from ..backends import choose_backend
+from ..backends.base import Backend
 from ..calibration import auto_preset
 from ..cluster.sharding import Part, rehearse
-from ..mlx_lm_adapter.checkpoint import BAD_CONFIG, bits_to_quantize, gist, lazy_model, loadable
+from ..mlx_lm_adapter.checkpoint import BAD_CONFIG, gist, lazy_model, loadable
+from ..mlx_lm_adapter.quantization import bits_to_quantize
 from ..mlx_lm_adapter.structure import ModelStructure, examine
 from ..runners.base import EXACT, CacheSettings
 from ..speculation import choice
+from . import memory_estimate
 
 log = logging.getLogger(__name__)
-
-DRAFT_CACHE = CacheSettings(*PRESETS["recommended"])
 
 
 class LoadPlan:
@@ -35,106 +34,70 @@ class LoadPlan:
         files: ModelFiles,
         model: nn.Module,
         options: ModelOptions,
+        model_key: str = "",
         weights: int | None = None,
         may_download: bool = False,
         nodes: int = 1,
     ) -> None:
-        """`weights` is their size in bytes, where the model's outline cannot tell."""
+        """`model` is lazy. `weights` is their size in bytes, where it cannot tell."""
+        self.files, self.model, self.options = files, model, options
         self.bits = bits_to_quantize(model, options.weights)
+        self.backend = backend = choose_backend(options, model, nodes)
+        backend.prepare(model, repacked_type := files.config.get("repacked_type"))
         self.split = rehearse(files, model, nodes, options.split, self.bits) if nodes > 1 else None
         try:
             self.structure = examine(model)
         except BAD_CONFIG as error:
             raise AnvilError(f"The config of {files.path} does not work: {gist(error)}") from error
-        self.kernels, self.obstacle = intended_kernels(model, options, nodes)
-        self.budget = memory_budget(options.memory)
-        self.weights = weights or self._weight_bytes(model)
-        self.model_limit = files.max_ctx or UNSTATED_CTX
-        self.drafts = choice.choose(options.draft, files, model, self.structure, may_download)
-        if self.split and self.drafts.head:
-            if options.draft != "auto":
-                raise OptionError("An MTP head cannot draft across machines. Use --draft lookup.")
-            self.drafts = choice.Drafts("lookup", lookup=True)
-        self.attention = list(self.structure.paged.values())  # all that kernels will be asked for
-        self._estimate = cache(
-            lambda index, kernels: MemoryEstimate(*self._parts[index], kernels, self.model_limit)
+
+        weights = weights or backend.weight_bytes(model, self.bits)
+        self.drafts = choice.choose(
+            options.draft, files, model, self.structure, may_download, nodes
         )
-        self._draft_model: LoadPlan | None = None
-        if head := self.drafts.head:
-            self.weights += weight_bytes(head.module, self.bits)
-            self.attention += head.attention
-        elif other := self.drafts.draft_model:
-            own = draft_options(options, other)
-            other = loadable(other, own)
-            other.check()
-            self._draft_model = LoadPlan(other, lazy_model(other, own), own)
+        if mtp := self.drafts.mtp:
+            backend.prepare(mtp.module, repacked_type)
+            weights += backend.weight_bytes(mtp.module, self.bits)
+        self._draft_plan = self.drafts.draft_model and _plan_draft(self.drafts.draft_model, options)
+        self._parts = self.split.parts if self.split else [Part(self.structure, weights)]
+        self.model_limit = limit = files.max_ctx or UNSTATED_CTX
+        self.most_snapshots = min(memory_estimate.most_snapshots(p, limit) for p in self._parts)
 
-    def plan(self, settings: CacheSettings, kernels: str | None = None) -> MemoryPlan:
-        return MemoryPlan(
-            partial(self._sizes, settings, kernels or self.kernels), self.budget, self.model_limit
-        )
-
-    @property
-    def most_snapshots(self) -> int:
-        parts = range(len(self._parts))
-        return min(self._estimate(index, self.kernels).most_snapshots for index in parts)
+        split = self.split and (self.split.method, nodes)
+        self.identity = key(model_key, backend.kernels, backend.device_key, split)
+        self.record = auto_preset.Record(self.identity, files.name)
+        self.asked = cache_settings(self.structure, options)
+        self.auto = self.asked.compressed and not options.explicit_types
 
     @property
-    def too_slow_to_measure(self) -> bool:
-        """On MLX's CPU backend, `auto`'s passes would take hours."""
-        return self.kernels == "reference" and not mx.metal.is_available()
+    def expected(self) -> CacheSettings | None:
+        """The cache settings that a load will end up with. None if `auto` must measure first."""
+        if not self.auto:
+            return self.asked
+        if not self.backend.can_measure:
+            return auto_preset.safe(self.asked)
+        return auto_preset.choice(self.asked, self.record.known)
 
-    def identity(self, model_key: str) -> str:
-        """For the files derived from this load. Other kernels or splits round differently."""
-        split = self.split and (self.split.method, len(self.split.parts))
-        return key(model_key, self.kernels, device_name(self.kernels), split)
-
-    def expected(self, start: CacheSettings, record: auto_preset.Record) -> CacheSettings | None:
-        """What `auto` will take, or None if it must measure first."""
-        if self.too_slow_to_measure:
-            return auto_preset.safe(start)
-        return auto_preset.choice(start, record.known)
-
-    @property
-    def _parts(self) -> list[Part]:
-        return self.split.parts if self.split else [Part(self.structure, self.weights)]
-
-    def _weight_bytes(self, model: nn.Module) -> int:
-        if self.kernels != "cpu":
-            return weight_bytes(model, self.bits)
-        from ..runners.cpu_weights import widening_bytes
-
-        return weight_bytes(model, self.bits) + widening_bytes(model)
-
-    def _sizes(self, settings: CacheSettings, kernels: str, ctx: int) -> Sizes:
-        """Of the fullest machine."""
-        each = [self._estimate(i, kernels).sizes(settings, ctx) for i in range(len(self._parts))]
-        sizes = max(each, key=sum)
-        if head := self.drafts.head:
-            own = [layer_bytes(settings.page_format(a.dim), a.heads, ctx) for a in head.attention]
-            return sizes._replace(kv=sizes.kv + sum(own[: head.own_layers]))
-        if small := self._draft_model:
-            theirs = small.plan(DRAFT_CACHE if small.structure.paged else EXACT).sizes(ctx)
-            return Sizes(*map(add, sizes, theirs._replace(scratch=0)))
-        return sizes
+    def memory(
+        self, settings: CacheSettings, backend: Backend | None = None, budget: Budget | None = None
+    ) -> MemoryPlan:
+        sizes = partial(self._sizes, settings, backend or self.backend)
+        return MemoryPlan(sizes, budget or self.backend.budget, self.model_limit)
 
     def f16_bytes(self, ctx: int) -> int:
-        return max(f16_bytes(part.structure, ctx) for part in self._parts)
+        return max(memory_estimate.f16_bytes(part.structure, ctx) for part in self._parts)
 
-
-def draft_options(options: ModelOptions, draft_model: ModelFiles) -> ModelOptions:
-    """A smaller model only guesses, so 8-bit weights and the usual cache will do."""
-    stored_as_floats = (draft_model.weights_type or "").endswith(("float16", "float32"))
-    return ModelOptions(
-        weights=(options.weights or "q8") if stored_as_floats else None,
-        draft="off",
-        kernels="auto" if options.kernels == "cpu" else options.kernels,
-        threads=options.threads,
-        memory=options.memory,
-        wire=False,
-        disk_cache=0,
-        trust_remote_code=options.trust_remote_code,
-    )
+    def _sizes(self, settings: CacheSettings, backend: Backend, ctx: int) -> Sizes:
+        """Of the fullest machine."""
+        snapshots = self.most_snapshots
+        each = (memory_estimate.sizes(p, backend, settings, snapshots, ctx) for p in self._parts)
+        sizes = max(each, key=sum)
+        if mtp := self.drafts.mtp:
+            own = [layer_bytes(settings.page_format(a.dim), a.heads, ctx) for a in mtp.attention]
+            return sizes._replace(kv=sizes.kv + sum(own[: mtp.own_layers]))
+        if draft := self._draft_plan:
+            theirs = draft.memory(draft_settings(draft.structure)).sizes(ctx)
+            return Sizes(*map(add, sizes, theirs._replace(scratch=0)))
+        return sizes
 
 
 def cache_settings(structure: ModelStructure, options: ModelOptions) -> CacheSettings:
@@ -152,3 +115,31 @@ def cache_settings(structure: ModelStructure, options: ModelOptions) -> CacheSet
         )
     log.warning("This model runs with an uncompressed cache: %s.", structure.why_not_paged)
     return EXACT
+
+
+def draft_settings(structure: ModelStructure) -> CacheSettings:
+    """A draft model only guesses, so the usual cache will do."""
+    return CacheSettings(*PRESETS["recommended"]) if structure.paged else EXACT
+
+
+def draft_options(draft_model: ModelFiles, options: ModelOptions) -> ModelOptions:
+    """Its caches are made by `draft_settings`, and planned for with the target's."""
+    stored_as_floats = (draft_model.weights_type or "").endswith(("float16", "float32"))
+    return ModelOptions(
+        ctx=1,
+        preset="off",
+        weights=(options.weights or "q8") if stored_as_floats else None,
+        draft="off",
+        kernels="auto" if options.kernels == "cpu" else options.kernels,
+        threads=options.threads,
+        memory=options.memory,
+        wire=False,
+        disk_cache=0,
+        trust_remote_code=options.trust_remote_code,
+    )
+
+
+def _plan_draft(draft_model: ModelFiles, options: ModelOptions) -> LoadPlan:
+    own = draft_options(draft_model, options)
+    files = loadable(draft_model, own)
+    return LoadPlan(files, lazy_model(files, own), own)

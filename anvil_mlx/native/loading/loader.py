@@ -1,30 +1,31 @@
 """From a model's files to a runner that is ready to generate."""
 
 import logging
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import mlx.nn as nn
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ...derived.keys import key
 from ...errors import OptionError
-from ...memory.budget import release_freed_memory, usable_cores, wire
+from ...memory.budget import Budget, release_freed_memory
 from ...memory.plan import MemoryPlan
 from ...options import ModelOptions
 from ...store.files import ModelFiles
-from ..backends.kernel_choice import MlxKernelChoice
+from ..backends.base import Backend
 from ..calibration import auto_preset, key_profiles
+from ..changes import UNCHANGED, Changes
 from ..cluster.runner import ClusterRunner
 from ..mlx_lm_adapter import checkpoint, rollback
 from ..mlx_lm_adapter.structure import ModelStructure
-from ..runners.base import EXACT, CacheSettings, Runner
-from ..runners.mlx_runner import MlxRunner
+from ..runners.base import CacheSettings, Runner
 from ..speculation.choice import check_same_tokenizer
 from ..speculation.draft_model import DraftModel
 from ..speculation.lookup import Lookup
+from ..speculation.mtp import MtpDrafter
 from ..speculation.speculator import Drafter
-from .identity import Changes, files_key, model_key
-from .load_plan import DRAFT_CACHE, LoadPlan, cache_settings, draft_options
+from .identity import files_key, model_key
+from .load_plan import LoadPlan, draft_options, draft_settings
 
 if TYPE_CHECKING:
     from ..cluster.hostfile import Hostfile
@@ -38,8 +39,9 @@ class LoadedModel:
     reason: str  # why it runs on this engine
     files: ModelFiles
     options: ModelOptions
+    backend: Backend
     runner: Runner
-    tokenizer: Any  # mlx-lm's TokenizerWrapper
+    tokenizer: TokenizerWrapper
     structure: ModelStructure
     settings: CacheSettings
     plan: MemoryPlan
@@ -53,85 +55,108 @@ class LoadedModel:
 
 
 def load(
-    files: ModelFiles, options: ModelOptions, changes: Changes | None = None, reason: str = ""
+    source: ModelFiles, options: ModelOptions, changes: Changes = UNCHANGED, reason: str = ""
 ) -> LoadedModel:
-    changes, name = changes or Changes(), files.name
-    source, hosts = str(files.path), _hosts(options, changes)
-    nodes = len(hosts.hosts) if hosts else 1
-    stored = model_key(files, options, changes)
-    files = checkpoint.loadable(files, options, nodes)
-    files.check()
-    files.config.update(changes.model_config)
-    model = checkpoint.lazy_model(files, options)
-    if changes.adapter_path:
-        checkpoint.fuse_adapter(model, changes.adapter_path)
-    load_plan = LoadPlan(files, model, options, may_download=True, nodes=nodes)
-    settings = cache_settings(load_plan.structure, options)
-    identity = load_plan.identity(stored)
-    record = auto_preset.Record(identity, name)
-    auto = settings.compressed and not options.explicit_types
-    expected = (auto and load_plan.expected(settings, record)) or settings
-    cluster = ClusterRunner(hosts, source, files, options) if hosts else None
-    load_plan.budget = cluster.budget if cluster else load_plan.budget
-    load_plan.plan(expected).checked_ctx(options.ctx)
+    """Plans first, so that what cannot work is refused before any weight is read."""
+    hosts = _hosts(options, changes)
+    nodes, stored = len(hosts.hosts) if hosts else 1, model_key(source, options, changes)
+    files = checkpoint.loadable(source, options, nodes)
+    model = checkpoint.lazy_model(files, options, changes)
+    plan = LoadPlan(files, model, options, stored, may_download=True, nodes=nodes)
+    why_no_drafts = rollback.why_no_rollback(model, plan.structure)
+    tokenizer = checkpoint.tokenizer_of(files, options, changes)
+    sample = tokenizer.encode(key_profiles.sample_text())
 
-    tokenizer = checkpoint.tokenizer_of(files, options.trust_remote_code, changes.tokenizer_config)
-    drafters = _make_drafters(load_plan, options, tokenizer)
-    why_no_drafts = rollback.why_no_rollback(model, load_plan.structure)
-    if cluster and load_plan.split:
-        cluster.load(load_plan.split, load_plan.bits)
-    runner = cluster or _make_runner(model, load_plan, options)
-    runner.kernels(expected)  # a named kernel set that fails should do so before the slow parts
-    if load_plan.structure.paged:
-        sample = tokenizer.encode(key_profiles.sample_text())
-        if cluster:
-            cluster.calibrate(sample)
-        else:
-            runner.profiles = key_profiles.remembered(
-                identity,
-                name,
-                lambda: key_profiles.measure(runner, model, load_plan.structure, sample),
-            )
-        if not load_plan.too_slow_to_measure:
-            check = auto_preset.PrecisionCheck(record, runner, sample)
-            settings = check.choose(settings) if auto else check.obey(settings)
-            runner.forget_caches()
-        elif auto:
-            settings = expected
-            log.warning("auto chose %s for this run: %s.", settings.name, auto_preset.WHY_SAFE)
-
-    plan = load_plan.plan(settings, runner.kernels(settings))  # either may have changed by now
-    ctx = plan.checked_ctx(options.ctx)
-    _remark_on_context(ctx, files, plan, options)
+    runner, budget = _start_ranks(plan, hosts, source, sample) if hosts else _start(plan, sample)
+    drafters = _drafters(plan, tokenizer)
+    settings = _settings(plan, runner, sample)
+    backend = plan.backend.running(runner.kernels(settings))
+    memory = plan.memory(settings, backend, budget)
+    ctx = memory.checked_ctx(options.ctx)
+    _remark_on_context(ctx, files, memory, options)
     runner.new_cache(settings)  # compiles its kernels now, and not in the first request
     release_freed_memory()
-    drafts = load_plan.drafts
+
+    drafts = plan.drafts
+    mtp = drafts.mtp and files_key(drafts.mtp_files or source)
     return LoadedModel(
-        name=name,
+        name=source.name,
         reason=reason,
         files=files,
         options=options,
+        backend=backend,
         runner=runner,
         tokenizer=tokenizer,
-        structure=load_plan.structure,
+        structure=plan.structure,
         settings=settings,
-        plan=plan,
+        plan=memory,
         ctx=ctx,
-        most_snapshots=load_plan.most_snapshots,
+        most_snapshots=plan.most_snapshots,
         ranks=nodes,
         draft=drafts.name,
         drafters=drafters,
         why_no_drafts=why_no_drafts,
-        identity=key(
-            identity, bool(drafts.head), drafts.head_files and files_key(drafts.head_files)
-        ),
+        identity=key(plan.identity, mtp),
     )
 
 
-def as_drafter(name: str, small: LoadedModel, tokenizer: Any, vocabulary: int) -> Drafter:
-    check_same_tokenizer(name, tokenizer, small.tokenizer)
-    settings = DRAFT_CACHE if small.structure.paged else EXACT
-    return DraftModel(small.runner, settings, min(vocabulary, small.structure.vocabulary))
+def as_drafter(
+    name: str, draft: LoadedModel, tokenizer: TokenizerWrapper, vocabulary: int
+) -> Drafter:
+    check_same_tokenizer(name, tokenizer, draft.tokenizer)
+    shared = min(vocabulary, draft.structure.vocabulary)
+    return DraftModel(draft.runner, draft_settings(draft.structure), shared)
+
+
+def _start(plan: LoadPlan, sample: list[int]) -> tuple[Runner, Budget]:
+    """Loads and calibrates the model on this machine."""
+    model, structure, likely = plan.model, plan.structure, plan.expected or plan.asked
+    plan.memory(likely).checked_ctx(plan.options.ctx)
+    runner = plan.backend.start(model, structure, plan.bits, plan.drafts.mtp)
+    runner.kernels(likely)  # if named kernels fail, they should do so before the slow parts
+    if structure.paged:
+        runner.profiles = key_profiles.remembered(
+            plan.identity,
+            plan.files.name,
+            lambda: key_profiles.measure(runner, model, structure, sample),
+        )
+    return runner, plan.backend.budget
+
+
+def _start_ranks(
+    plan: LoadPlan, hosts: "Hostfile", source: ModelFiles, sample: list[int]
+) -> tuple[Runner, Budget]:
+    """The same on several machines, whose budgets are known only once they have answered."""
+    assert plan.split
+    runner = ClusterRunner(hosts, str(source.path), plan.files, plan.options)
+    plan.memory(plan.expected or plan.asked, budget=runner.budget).checked_ctx(plan.options.ctx)
+    runner.load(plan.split, plan.bits)
+    if plan.structure.paged:
+        runner.calibrate(sample)
+    return runner, runner.budget
+
+
+def _settings(plan: LoadPlan, runner: Runner, sample: list[int]) -> CacheSettings:
+    """`auto` measures its way to them. Explicit ones are measured too, for a warning."""
+    if plan.backend.can_measure:
+        check = auto_preset.Measurement(plan.record, runner, sample, plan.backend.scoring_step)
+        settings = check.choose(plan.asked) if plan.auto else check.obey(plan.asked)
+        runner.forget_caches()
+        return settings
+    if not plan.auto:
+        return plan.asked
+    settings = auto_preset.safe(plan.asked)
+    log.warning("auto chose %s for this run: %s.", settings.name, auto_preset.WHY_SAFE)
+    return settings
+
+
+def _drafters(plan: LoadPlan, tokenizer: TokenizerWrapper) -> list[Drafter]:
+    drafts = plan.drafts
+    if files := drafts.draft_model:
+        draft = load(files, draft_options(files, plan.options))
+        return [as_drafter(drafts.name, draft, tokenizer, plan.structure.vocabulary)]
+    drafters: list[Drafter] = [MtpDrafter(drafts.mtp)] if drafts.mtp else []
+    return [*drafters, Lookup()] if drafts.lookup else drafters
 
 
 def _hosts(options: ModelOptions, changes: Changes) -> "Hostfile | None":
@@ -150,40 +175,11 @@ def _hosts(options: ModelOptions, changes: Changes) -> "Hostfile | None":
     return hostfile.read(options.hostfile)
 
 
-def _make_drafters(load_plan: LoadPlan, options: ModelOptions, tokenizer: Any) -> list[Drafter]:
-    drafts = load_plan.drafts
-    if files := drafts.draft_model:
-        small = load(files, replace(draft_options(options, files), preset="off", ctx=1))
-        return [as_drafter(drafts.name, small, tokenizer, load_plan.structure.vocabulary)]
-    return [drafter for drafter in (drafts.head, drafts.lookup and Lookup()) if drafter]
-
-
-def _make_runner(model: nn.Module, load_plan: LoadPlan, options: ModelOptions) -> Runner:
-    if load_plan.kernels == "cpu":
-        from ..runners.cpu_runner import CpuRunner
-
-        return CpuRunner(model, options.threads or usable_cores(), load_plan.bits)
-    if load_plan.obstacle:
-        log.warning(
-            "Using the reference ops, which are slow. No CPU kernels: %s.", load_plan.obstacle
-        )
-    checkpoint.load_weights(model, load_plan.bits)
-    if head := load_plan.drafts.head:
-        checkpoint.load_weights(head.module, load_plan.bits)
-    if options.wire:
-        wire(model, *([head.module] if head else []))
-    return MlxRunner(
-        model, load_plan.structure, MlxKernelChoice(load_plan.attention, options.kernels), head
-    )
-
-
 def _remark_on_context(
     ctx: int, files: ModelFiles, plan: MemoryPlan, options: ModelOptions
 ) -> None:
-    if files.max_ctx and ctx > files.max_ctx:
-        log.warning(
-            "This model was made for %d tokens, and reads badly beyond them.", files.max_ctx
-        )
+    if (limit := files.max_ctx) and ctx > limit:
+        log.warning("This model was made for %d tokens, and reads badly beyond them.", limit)
     elif not options.ctx and ctx < plan.model_limit:
         log.info(
             "Memory allows %d of the model's %d tokens, in %s.", ctx, plan.model_limit, plan.budget

@@ -5,10 +5,9 @@ each method that mentions the name is rebuilt from its own code object, with glo
 name is ours, on a subclass that only this model's modules are given.
 """
 
-from collections.abc import Callable
+from collections.abc import Hashable, Mapping
 from functools import cache
 from types import FunctionType
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -25,15 +24,15 @@ def install(model: nn.Module) -> None:
 
 def attend(
     queries: mx.array,
-    keys: Any,
-    values: Any,
-    cache: Any,
+    keys: mx.array | PackedKV | Rows,
+    values: mx.array | PackedKV | Rows,
+    cache: object,
     scale: float,
-    mask: Any,
+    mask: mx.array | str | Rows | None,
     sinks: mx.array | None = None,
 ) -> mx.array:
     # Goes by the keys, not the cache: Gemma 4's shared layers pass another layer's, and no cache.
-    if isinstance(keys, Rows):
+    if isinstance(keys, Rows) and isinstance(values, Rows):
         masks = mask if isinstance(mask, Rows) else [mask] * len(keys)
         each = zip(mx.split(queries, len(keys)), keys, values, masks, strict=True)
         return mx.concatenate([attend(q, k, v, None, scale, m, sinks) for q, k, v, m in each])
@@ -44,28 +43,34 @@ def attend(
     return keys.kernels.attend(keys.window, queries, scale, sinks)
 
 
-def rebind(model: nn.Module, name: str, replacement: Callable[..., Any]) -> None:
+def rebind(model: nn.Module, name: str, replacement: Hashable) -> None:
+    """The global `name` is `replacement` in the model's methods, and in helpers that they call."""
     for module in model.modules():
-        module.__class__ = _rebound(type(module), name, replacement)  # type: ignore[arg-type]
+        module.__class__ = _rebound_class(type(module), name, replacement)  # type: ignore[arg-type]
 
 
 @cache
-def _rebound(cls: type, name: str, replacement: Callable[..., Any]) -> type:
+def _rebound_class(cls: type, name: str, replacement: Hashable) -> type:
     members = {key: value for owner in reversed(cls.__mro__) for key, value in vars(owner).items()}
-    methods = {
-        key: _with_global(value, name, replacement)
-        for key, value in members.items()
-        if isinstance(value, FunctionType)
-        and name in value.__code__.co_names
-        and value.__globals__.get(name, replacement) is not replacement
-    }
+    methods = _rebound(members, name, replacement, with_helpers=True)
     return type(cls.__name__, (cls,), methods | {"__module__": cls.__module__}) if methods else cls
 
 
-def _with_global(function: FunctionType, name: str, value: Any) -> FunctionType:
-    namespace = function.__globals__ | {name: value}
-    rebuilt = FunctionType(
-        function.__code__, namespace, function.__name__, function.__defaults__, function.__closure__
-    )
-    rebuilt.__kwdefaults__ = function.__kwdefaults__
-    return rebuilt
+def _rebound(
+    candidates: Mapping[str, object], name: str, replacement: object, with_helpers: bool = False
+) -> dict[str, object]:
+    """New versions of those that are functions which use the name."""
+    rebound: dict[str, object] = {}
+    for key, old in candidates.items():
+        if not isinstance(old, FunctionType):
+            continue
+        used = {n: old.__globals__[n] for n in old.__code__.co_names if n in old.__globals__}
+        changes = _rebound(used, name, replacement) if with_helpers else {}
+        if used.get(name, replacement) is not replacement:
+            changes[name] = replacement
+        if changes:
+            rebound[key] = new = FunctionType(
+                old.__code__, old.__globals__ | changes, key, old.__defaults__, old.__closure__
+            )
+            new.__kwdefaults__ = old.__kwdefaults__
+    return rebound

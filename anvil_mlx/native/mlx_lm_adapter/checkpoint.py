@@ -1,4 +1,4 @@
-"""Reads a model's files into mlx-lm's classes. Weights stay lazy, so nothing is allocated yet."""
+"""Loads a checkpoint into mlx-lm's classes. Weights stay lazy, so nothing is allocated yet."""
 
 import dataclasses
 import json
@@ -6,12 +6,13 @@ import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path, tree_unflatten
 from mlx_lm.models.switch_layers import SwitchLinear
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import (
     _decode_tagged_floats,
     _get_classes,
@@ -21,7 +22,7 @@ from mlx_lm.utils import (
 )
 from transformers import PreTrainedConfig
 
-from ...errors import AnvilError, OptionError
+from ...errors import AnvilError
 from ...gguf_import import repack
 from ...home import user_path
 from ...memory.budget import memory_budget
@@ -30,9 +31,8 @@ from ...options import ModelOptions
 from ...store.files import CONTEXT_FIELDS, SIZE_FIELDS, ModelFiles
 from ...store.gguf_model import GgufModel
 from ...store.staging import is_safetensors, staged
-from ..backends.kernel_choice import intended_kernels
-from ..backends.memory_estimate import quantization
-from .stored_quantization import quantize_as_stored
+from ..changes import UNCHANGED, Changes
+from .quantization import quantize, quantize_as_stored
 
 BAD_CONFIG = (
     ArithmeticError,
@@ -56,8 +56,9 @@ def loadable(files: ModelFiles, options: ModelOptions, nodes: int = 1) -> ModelF
     return repack.repacked(files)
 
 
-def lazy_model(files: ModelFiles, options: ModelOptions) -> nn.Module:
-    config = files.config
+def lazy_model(files: ModelFiles, options: ModelOptions, changes: Changes = UNCHANGED) -> nn.Module:
+    files.check()
+    (config := files.config).update(changes.model_config)
     if config.get("model_file") and not options.trust_remote_code:
         raise AnvilError(
             f"This model needs code of its own ({config['model_file']}). "
@@ -68,23 +69,17 @@ def lazy_model(files: ModelFiles, options: ModelOptions) -> nn.Module:
         model, _ = _build(files, folder, strict=not in_memory, trust_remote_code=trusted)
     if in_memory:
         fill(model, model.sanitize(tensors(files)), config)
-    if "repacked_type" in config and intended_kernels(model, options)[0] != "cpu":
-        unify_floats(model, config)
+    if changes.adapter_path:
+        _fuse_adapter(model, changes.adapter_path)
     return model
 
 
-def unify_floats(module: nn.Module, config: dict[str, Any]) -> None:
-    """A GGUF has float32 norms beside float16 scales, which would make every activation float32."""
-    for_codes = mx.bfloat16 if mx.metal.is_available() else mx.float32
-    dtype = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16}.get(
-        config["repacked_type"], for_codes
-    )
-
-    def cast(path: str, array: mx.array) -> mx.array:
+def cast_floats(module: nn.Module, dtype: mx.Dtype) -> None:
+    def in_dtype(path: str, array: mx.array) -> mx.array:
         kept = path.endswith("A_log") or not mx.issubdtype(array.dtype, mx.floating)
         return array if kept else array.astype(dtype)
 
-    module.update(tree_map_with_path(cast, module.parameters()))
+    module.update(tree_map_with_path(in_dtype, module.parameters()))
 
 
 def model_from_config(files: ModelFiles) -> nn.Module:
@@ -117,14 +112,14 @@ def tensors(files: ModelFiles, named: str = "") -> dict[str, mx.array]:
         return {}
     with staged(files.path) as folder:
         found = sorted(filter(is_safetensors, folder.glob("[!.]*")))
-        loaded = [mx.load(str(file), format="safetensors") for file in found]
+        loaded = [cast(dict[str, mx.array], mx.load(str(f), format="safetensors")) for f in found]
     return {name: weight for weights in loaded for name, weight in weights.items() if named in name}
 
 
 def fill(module: nn.Module, weights: dict[str, mx.array], config: dict[str, Any]) -> None:
     """Give a module its weights. Each quantized matrix shows its own width."""
 
-    def scheme(path: str, layer: nn.Module) -> dict[str, Any] | bool:
+    def scheme(path: str, layer: nn.Module) -> dict[str, object] | bool:
         if f"{path}.scales" not in weights:
             return False
         columns = layer.weight.shape[-1]
@@ -139,7 +134,7 @@ def fill(module: nn.Module, weights: dict[str, mx.array], config: dict[str, Any]
     module.eval()
 
 
-def fuse_adapter(model: nn.Module, path: str) -> None:
+def _fuse_adapter(model: nn.Module, path: str) -> None:
     try:
         with staged(user_path(path)) as folder:
             load_adapters(model, str(folder))
@@ -150,9 +145,13 @@ def fuse_adapter(model: nn.Module, path: str) -> None:
     model.eval()
 
 
-def tokenizer_of(files: ModelFiles, trust_remote_code: bool, extra: dict[str, Any]) -> Any:
+def tokenizer_of(files: ModelFiles, options: ModelOptions, changes: Changes) -> TokenizerWrapper:
     # Anvil checks lengths itself, so the tokenizer need not warn about them.
-    extra = {"trust_remote_code": trust_remote_code, "model_max_length": 2**62} | extra
+    extra = {
+        "trust_remote_code": options.trust_remote_code,
+        "model_max_length": 2**62,
+        **changes.tokenizer_config,
+    }
     if "repacked_type" in files.config:  # or transformers would judge a config that is mlx-lm's
         extra["config"] = PreTrainedConfig()
     try:
@@ -160,23 +159,6 @@ def tokenizer_of(files: ModelFiles, trust_remote_code: bool, extra: dict[str, An
             return load_tokenizer(folder, extra, eos_token_ids=files.end_tokens)
     except Exception as error:  # tokenizers raises plain Exceptions
         raise AnvilError(f"Cannot load the tokenizer of {files.path}: {gist(error)}") from error
-
-
-def bits_to_quantize(model: nn.Module, weights: str | None) -> int | None:
-    if not weights:
-        return None
-    bits = int(weights[1:])
-    stored = {module.bits for module in model.modules() if "scales" in module}
-    if stored and bits not in stored:
-        raise OptionError(
-            f"--weights {weights} is for unquantized weights, and these are already "
-            f"{min(stored)}-bit. Leave it out."
-        )
-    return None if stored else bits
-
-
-def quantize(model: nn.Module, bits: int) -> None:
-    nn.quantize(model, class_predicate=lambda _, module: quantization(module, bits) or False)
 
 
 def load_weights(model: nn.Module, bits: int | None) -> None:
@@ -191,11 +173,11 @@ def load_weights(model: nn.Module, bits: int | None) -> None:
 class _Float32Experts(SwitchLinear):
     """On a CPU, MLX picks experts' weights only for float32 activations."""
 
-    def __call__(self, x: mx.array, *arguments: Any, **options: Any) -> mx.array:
+    def __call__(self, x: mx.array, *arguments: object, **options: object) -> mx.array:
         return super().__call__(x.astype(mx.float32), *arguments, **options).astype(x.dtype)
 
 
-def _build(files: ModelFiles, folder: Path, **options: Any) -> tuple[nn.Module, dict[str, Any]]:
+def _build(files: ModelFiles, folder: Path, **options: object) -> tuple[nn.Module, dict[str, Any]]:
     """The model, and its config as mlx-lm has completed it."""
     config = _decode_tagged_floats(files.config)  # a deep copy, which mlx-lm's models may change
     for level in config, config.get("text_config") or {}:
@@ -217,7 +199,7 @@ def _build(files: ModelFiles, folder: Path, **options: Any) -> tuple[nn.Module, 
         raise AnvilError(f"Cannot load {files.path}: {gist(error)}") from error
 
 
-def _weightless(config: dict[str, Any]) -> tuple[Callable[[Any], nn.Module], type]:
+def _weightless(config: dict[str, Any]) -> tuple[Callable[[object], nn.Module], type]:
     """mlx-lm's classes, for a load with no weights.
 
     `sanitize` expects some, and drops the output layer if they have none. It gets the model's own.
@@ -225,10 +207,10 @@ def _weightless(config: dict[str, Any]) -> tuple[Callable[[Any], nn.Module], typ
     model_class, arguments_class = _get_classes(config)
     tied = (config | (config.get("text_config") or {})).get("tie_word_embeddings", True)
 
-    def make(arguments: Any) -> nn.Module:
+    def make(arguments: object) -> nn.Module:
         model = model_class(arguments)
         if hasattr(model, "sanitize"):
-            own = tree_flatten(model.parameters())
+            own = dict(tree_flatten(model.parameters())).items()
             model.sanitize({name: w for name, w in own if not (tied and "lm_head" in name)})
             model.sanitize = dict
         return model

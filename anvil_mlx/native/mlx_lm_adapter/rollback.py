@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -27,7 +26,7 @@ class Tape:
 
     recurrence: bool  # whether to keep what a replay needs; in a prefill that would be large
     convolution_inputs: list[mx.array] = field(default_factory=list)  # for each recurrent layer
-    updates: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    updates: list[tuple[tuple[mx.array, ...], dict[str, object]]] = field(default_factory=list)
     hidden: list[mx.array] = field(default_factory=list)  # after the final norm, if it is tapped
 
 
@@ -47,7 +46,7 @@ def recording(recurrence: bool) -> Iterator[Tape]:
 def why_no_rollback(model: nn.Module, structure: ModelStructure) -> str | None:
     if sum(1 for _ in _gated_delta_layers(model)) < structure.layer_kinds.get("recurrent", 0):
         return "its recurrent layers cannot be rolled back"
-    return next(filter(None, (layer.why_no_rollback for layer in structure.stock)), None)
+    return next(filter(None, (layer.why_no_rollback for layer in structure.layers)), None)
 
 
 def install(model: nn.Module) -> None:
@@ -81,15 +80,15 @@ def _gated_delta_layers(model: nn.Module) -> Iterator[nn.Module]:
             yield module
 
 
-def _recorded_update(*arguments: Any, **options: Any) -> Any:
+def _recorded_update(*arguments: mx.array, **options: object) -> tuple[mx.array, mx.array]:
     if (tape := _tape.get()) and tape.recurrence:
         tape.updates.append((arguments, options))
     return gated_delta_update(*arguments, **options)
 
 
 @cache
-def _tapped(cls: Any, track: str) -> Any:
-    def call(self: Any, x: mx.array) -> mx.array:
+def _tapped(cls: type[nn.Module], track: str) -> type[nn.Module]:
+    def call(self: nn.Module, x: mx.array) -> mx.array:
         y = cls.__call__(self, x)
         if (tape := _tape.get()) and (tape.recurrence or track == "hidden"):
             getattr(tape, track).append(y if track == "hidden" else x)

@@ -1,5 +1,6 @@
 """Learns what a model keeps for each layer by tracing it. Nothing is evaluated or allocated."""
 
+import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,19 +37,24 @@ class ModelStructure:
     vocabulary: int
     widest: int  # the most floats that a token takes between two projections
     batches: bool  # whether several sequences can go through it at once
-    stock: list[StockLayer]  # mlx-lm's own caches after two tokens, lazy
+    layers: list[StockLayer]  # mlx-lm's own caches after two tokens, lazy
 
     @property
     def layer_kinds(self) -> dict[str, int]:
         kinds = [
             "compressed" if index in self.paged else layer.kind
-            for index, layer in enumerate(self.stock)
+            for index, layer in enumerate(self.layers)
         ]
         return dict(Counter(kinds))
 
+    def unpaged_bytes(self, ctx: int) -> tuple[int, int]:
+        """(keys and values, recurrent state) of the layers that cannot be paged."""
+        sizes = [layer.bytes_at(ctx) for i, layer in enumerate(self.layers) if i not in self.paged]
+        return sum(kv for kv, _ in sizes), sum(state for _, state in sizes)
+
 
 def examine(model: nn.Module) -> ModelStructure:
-    """Also installs the seam."""
+    """Also installs Anvil's attention in it."""
     attention_hook.install(model)
     caches = make_prompt_cache(model)
     vocabulary = model(mx.zeros((1, 2), mx.int32), cache=caches).shape[-1]
@@ -59,7 +65,10 @@ def examine(model: nn.Module) -> ModelStructure:
         paged = _trace_paged(model, full)
     except UnsupportedAttentionError as error:
         why_not = str(error)
-    except (AttributeError, TypeError, ValueError):  # from computing on a PackedKV
+    except (AttributeError, TypeError, ValueError) as error:  # from computing on a PackedKV
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if frame.f_globals["__name__"].startswith("anvil_mlx."):  # a fault of Anvil's own
+            raise
         why_not = "it computes on its keys and values outside plain attention"
     weights = [m.weight for m in model.layers[-1].modules() if "weight" in m and m.weight.ndim > 1]
     widest = max(weight.shape[-2] for weight in weights)
@@ -138,10 +147,14 @@ class _Tracer:
             for layer in layers:
                 layer.__class__ = classes[id(layer)]
 
-    def encode(self, layout: PageLayout, rows: Any, first_page: int, shaping: Any) -> Any:
+    def encode(
+        self, layout: PageLayout, rows: mx.array, first_page: int, shaping: object
+    ) -> mx.array:
         raise AssertionError("a trace is shorter than a page")
 
-    def attend(self, window: Window, queries: Any, scale: float, sinks: Any) -> Any:
+    def attend(
+        self, window: Window, queries: mx.array, scale: float, sinks: mx.array | None
+    ) -> mx.array:
         spec = window.spec
         self.seen[spec] = FullAttention(
             spec.heads,

@@ -56,7 +56,7 @@ class GemmaAssistant(MtpHead):
         self._top_centroids = config.get("centroid_intermediate_top_k", 32)
         # Each of its layers reads the target's last stored layer of the same kind.
         self._source = {
-            kind: i for i, kind in enumerate(theirs.layer_types[: len(structure.stock)])
+            kind: i for i, kind in enumerate(theirs.layer_types[: len(structure.layers)])
         }
         full = structure.paged.get(self._source["full_attention"])
         self.attention = [replace(full, query_heads=args.num_attention_heads)] if full else []

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx_lm.models.cache import ArraysCache
 
 from ...errors import AnvilError
@@ -13,8 +14,6 @@ from ...kv_cache.mlx_lm_layers import as_layer
 from ...kv_cache.sequence import SequenceCache
 from ..mlx_lm_adapter import checkpoint
 from ..mlx_lm_adapter.structure import FullAttention
-from ..sequence import Sequence
-from ..speculation.speculator import Prospect
 
 Cache: TypeAlias = SequenceCache[MlxLayer]
 
@@ -28,10 +27,6 @@ class MtpCache(SequenceCache[MlxLayer]):
         return cache.mtp
 
     @property
-    def attention(self) -> list[Any]:
-        return self.for_model[:-1]
-
-    @property
     def hidden(self) -> mx.array | None:
         return self.layers[-1].for_model[0]
 
@@ -41,14 +36,14 @@ class MtpCache(SequenceCache[MlxLayer]):
 
 
 class MtpHead(ABC):
-    """A drafter that starts from the target's own hidden state."""
+    """A small model that guesses on from the target's own hidden state."""
 
     module: nn.Module
     attention: list[FullAttention]  # its ways of reading paged caches
     own_layers = 0  # of those, how many read a cache of its own
 
     def __init__(self, target: nn.Module) -> None:
-        self.target = getattr(target, "language_model", target)
+        self.target: nn.Module = target.get("language_model", target)
 
     def new_cache(self, attention: list[MlxLayer]) -> MtpCache:
         return MtpCache([*attention, as_layer(ArraysCache(1))])
@@ -57,23 +52,16 @@ class MtpHead(ABC):
         """Take in tokens (1, n) that the target has cached for good, with its states for them."""
         MtpCache.of(cache).hidden = mx.contiguous(hidden[:, -1:])
 
-    def prospect(self, sequence: Sequence) -> Prospect | None:
-        started = MtpCache.of(sequence.prefix.cache).hidden is not None
-        return Prospect("head", 0.75) if started else None
-
-    def propose(self, sequence: Sequence, depth: int) -> list[int]:
-        cache = sequence.prefix.cache
-        token, hidden, guesses = mx.array([sequence.tokens[-1:]]), MtpCache.of(cache).hidden, []
+    def guess(self, cache: Cache, last_token: int, depth: int) -> list[int]:
+        """The tokens after `last_token`, which is the first that is not cached."""
+        token, hidden, guesses = mx.array([[last_token]]), MtpCache.of(cache).hidden, []
         assert hidden is not None
         for _ in range(depth):
             logits, hidden = self.step(cache, token, hidden)
             guesses.append(token := logits.argmax(axis=-1))
-        for layer in MtpCache.of(cache).attention:
+        for layer in MtpCache.of(cache).layers[:-1]:
             layer.trim(depth)  # they were made from its own states; `follow` brings the real ones
-        return mx.concatenate(guesses).flatten().tolist()
-
-    def release(self, sequence: Sequence) -> None:  # noqa: B027
-        """Its state goes with the cache."""
+        return np.array(mx.concatenate(guesses)).ravel().tolist()
 
     @abstractmethod
     def step(self, cache: Cache, tokens: mx.array, hidden: mx.array) -> tuple[mx.array, mx.array]:
@@ -88,7 +76,7 @@ def fill(module: nn.Module, weights: dict[str, mx.array], config: dict[str, Any]
     try:
         checkpoint.fill(module, weights, config)
     except (KeyError, ValueError) as error:
-        cause = " ".join(str(error).split())[:200]
+        cause = checkpoint.gist(error)
         raise AnvilError(
             f"The MTP head does not fit this model: {cause} Use --draft lookup."
         ) from None

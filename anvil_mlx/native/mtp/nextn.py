@@ -63,7 +63,7 @@ class NextN(MtpHead):
         module, embedding = self.module, self.target.model.embed_tokens
         parts = [module.pre_fc_norm_embedding(embedding(tokens)), module.pre_fc_norm_hidden(hidden)]
         x = module.fc(mx.concatenate(parts, axis=-1))
-        (own,) = MtpCache.of(cache).attention
+        own = MtpCache.of(cache).for_model[0]
         hidden = module.norm(module.layers[0](x, create_attention_mask(x, own), own))
         tied = self.target.args.tie_word_embeddings
         return (embedding.as_linear if tied else self.target.lm_head)(hidden), hidden

@@ -26,6 +26,7 @@ from ...derived.entries import DamagedError, Entry, Kind, Label
 from ...derived.keys import key
 from ...kv_cache.sequence import SequenceCache
 from ...store import chats
+from ...turboquant.arrays import namespace
 from ...turboquant.layout import PAGE
 from .memory import Prefix, continues, shared_length
 
@@ -91,7 +92,7 @@ class _Write:
             return leaf
         on_mlx, dtype = isinstance(leaf, mx.array), str(leaf.dtype).rpartition(".")[2]
         flat = leaf.reshape(-1)  # as bytes, since NumPy has no bfloat16
-        self.arrays.append(np.ascontiguousarray(flat.view(mx.uint8 if on_mlx else np.uint8)))
+        self.arrays.append(np.ascontiguousarray(flat.view(namespace(leaf).uint8)))
         return {"part": len(self.arrays) - 1, "shape": leaf.shape, "dtype": dtype, "mlx": on_mlx}
 
     def parts(self) -> Iterator[memoryview]:
@@ -159,7 +160,12 @@ class DiskPrefixes:
             self._writes.pop(prefix, None)
 
     def _write(
-        self, prefix: Prefix, write: _Write, path: Path, notes: dict[str, Any], replaced: list[Path]
+        self,
+        prefix: Prefix,
+        write: _Write,
+        path: Path,
+        notes: dict[str, object],
+        replaced: list[Path],
     ) -> None:
         label = Label(self._model, f"a prompt of {len(prefix.tokens):,} tokens")
         size = prefix.nbytes + prefix.tokens.nbytes + _FOOTER_BYTES

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,7 @@ class Prefix:
 
     cache: SequenceCache
     tokens: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
-    snapshots: dict[int, list[Any]] = field(default_factory=dict)  # by length
+    snapshots: dict[int, list[object]] = field(default_factory=dict)  # by length
     chat: str = ""  # as in `Request`
 
     @cached_property

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
+from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -54,7 +55,7 @@ class CacheSettings:
     def page_format(self, dim: int) -> PageFormat:
         return _one_of_each(self.type_k, self.type_v, dim, self.qjl)
 
-    def layer_spec(self, profile: KeyProfile, xp: Any) -> LayerSpec:
+    def layer_spec(self, profile: KeyProfile, xp: ModuleType) -> LayerSpec:
         """`xp` is the array library of the cache."""
         heads, dim = profile.balance.shape
         budget = SPARSE_V_BUDGET if self.sparse_v and self.compressed else 0.0
@@ -68,7 +69,7 @@ EXACT = CacheSettings("f16", "f16")
 class Feed(NamedTuple):
     """One sequence's share of a forward pass."""
 
-    tokens: Any  # a list of ids, or an array of them that the runner itself made
+    tokens: list[int] | Array  # a list of ids, or an array of them that the runner itself made
     cache: SequenceCache
     outputs: int  # how many of the last tokens need logits
 

@@ -1,7 +1,5 @@
 """Moves the weights of an mlx-lm decoder into the CPU kernels' order."""
 
-from typing import Any
-
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -12,7 +10,7 @@ from ...cpu_kernels.pool import Pool
 from ...cpu_kernels.weights import BLOCK, Encoding, Matrix, Stored, repack
 from ...kernels.affine import pack_codes, unpack_codes
 from ...turboquant.layout import supports_head_size
-from ..backends.memory_estimate import quantization
+from ..mlx_lm_adapter.quantization import quantization
 
 _ARCHITECTURES = {f"mlx_lm.models.{name}" for name in ("llama", "qwen2", "qwen3")}
 _FLOAT_KINDS = {mx.float32: "f32", mx.float16: "f16", mx.bfloat16: "bf16"}
@@ -38,7 +36,7 @@ def why_unsupported(model: nn.Module) -> str | None:
                 return "its weights are neither floats nor affine codes"
             if _shared_encoding(fused) is None:
                 return "one layer mixes kinds of weights in projections that the kernels join"
-    if None in map(_encoding, (model.model.embed_tokens, _head_module(model))):
+    if None in map(_encoding, (model.model.embed_tokens, _lm_head(model))):
         return "its embeddings are neither floats nor affine codes"
     return None
 
@@ -61,7 +59,7 @@ def take_weights(model: nn.Module, pool: Pool, bits: int | None) -> DecoderWeigh
         with pool.lock:
             return repack(pool, parts, encoding, interleave)
 
-    def take_layer(layer: Any) -> LayerWeights:
+    def take_layer(layer: nn.Module) -> LayerWeights:
         qkv, output, gate_up, down = _fused_modules(layer)
         attention = layer.self_attn
         return LayerWeights(
@@ -74,7 +72,7 @@ def take_weights(model: nn.Module, pool: Pool, bits: int | None) -> DecoderWeigh
             down=take(down),
         )
 
-    tied = _head_module(model) is model.model.embed_tokens
+    tied = _lm_head(model) is model.model.embed_tokens
     embedding = take([model.model.embed_tokens])
     head = embedding if tied else take([model.lm_head])
     mx.clear_cache()
@@ -90,11 +88,11 @@ def _heads(model: nn.Module) -> tuple[int, int, int]:
     return attention.n_heads, attention.n_kv_heads, dim
 
 
-def _head_module(model: nn.Module) -> nn.Module:
+def _lm_head(model: nn.Module) -> nn.Module:
     return model.get("lm_head", model.model.embed_tokens)
 
 
-def _fused_modules(layer: Any) -> list[list[nn.Module]]:
+def _fused_modules(layer: nn.Module) -> list[list[nn.Module]]:
     attention, mlp = layer.self_attn, layer.mlp
     return [
         [attention.q_proj, attention.k_proj, attention.v_proj],
@@ -126,7 +124,7 @@ def widening_bytes(model: nn.Module) -> int:
     groups = [fused for layer in model.layers for fused in _fused_modules(layer)]
     groups += [
         [module]
-        for module in {id(m): m for m in (model.model.embed_tokens, _head_module(model))}.values()
+        for module in {id(m): m for m in (model.model.embed_tokens, _lm_head(model))}.values()
     ]
     return sum(
         module.weight.nbytes * (encoding.bits - module.bits) // module.bits

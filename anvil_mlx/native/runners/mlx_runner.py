@@ -9,13 +9,13 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
-from ...kernels.interface import MAX_STEP, MLX_CHUNK, Kernels, LayerSpec, Window
+from ...kernels.interface import MAX_STEP, Kernels, LayerSpec, Window
 from ...kernels.reference import ReferenceKernels
 from ...kv_cache.mlx_layer import MlxLayer, MlxLayerCache
 from ...kv_cache.mlx_lm_layers import as_layer
 from ...kv_cache.sequence import SequenceCache
-from ..backends.memory_estimate import pool_bytes, weight_bytes
 from ..mlx_lm_adapter import attention_hook, rollback
+from ..mlx_lm_adapter.quantization import weight_bytes
 from ..mlx_lm_adapter.rollback import Tape
 from ..mlx_lm_adapter.structure import ModelStructure
 from ..mtp.head import MtpHead
@@ -33,53 +33,54 @@ from .base import (
 
 
 class MlxRunner(Runner):
-    chunk = MLX_CHUNK
     lookahead = 1
 
     def __init__(
         self,
         model: nn.Module,
         structure: ModelStructure,
-        choose_kernels: Callable[[CacheSettings], Kernels],
-        head: MtpHead | None = None,
+        kernels_for: Callable[[CacheSettings], Kernels],
+        mtp: MtpHead | None,
+        device: str,
+        chunk: int,
+        pool_bytes: int,
     ) -> None:
-        self.model = model
-        on_metal, kind = mx.metal.is_available(), mx.default_device().type.name.upper()
-        self.device = "Apple GPU" if on_metal else f"MLX on the {kind}"
+        """`pool_bytes` is what MLX may keep of freed buffers between prefills."""
+        self.model, self.device, self.chunk = model, device, chunk
         self.weights_bytes = weight_bytes(model)
         self.profiles: Profiles = {}
-        self._anatomy, self._choose_kernels, self._head = structure, choose_kernels, head
-        self._layers = len(structure.stock)  # a head's come after these
-        own = head.attention[: head.own_layers] if head else []
+        self._structure, self._kernels_for, self._mtp = structure, kernels_for, mtp
+        self._layers = len(structure.layers)  # an MTP head's come after these
+        own = mtp.attention[: mtp.own_layers] if mtp else []
         self._paged = structure.paged | dict(enumerate(own, self._layers))
         self._tapes: dict[int, tuple[Tape, int]] = {}  # of the last pass, and the row, by feed
         self._specs: dict[CacheSettings, dict[int, LayerSpec]] = {}
-        self._pool_bytes = pool_bytes(structure)
+        self._pool_bytes = pool_bytes
         self._callers_pool_bytes: int | None = None  # MLX's limit outside `bounded_pool`
         rollback.install(model)
-        if head:
-            attention_hook.install(head.module)
-            rollback.tap_hidden_states(head.target.model.norm)
+        if mtp:
+            attention_hook.install(mtp.module)
+            rollback.tap_hidden_states(mtp.target.model.norm)
 
     def kernels(self, settings: CacheSettings) -> str:
-        return self._choose_kernels(settings).name
+        return self._kernels_for(settings).name
 
     def new_cache(self, settings: CacheSettings) -> SequenceCache[MlxLayer]:
         """Uncompressed, mlx-lm's own cache is the fastest there is."""
         if settings.compressed and settings not in self._specs:
             self._specs[settings] = self._layer_specs(settings, self.profiles)
-        layers = self._layers_with(self._specs.get(settings, {}), self._choose_kernels(settings))
-        mtp = self._head.new_cache(layers[self._layers :]) if self._head else None
+        layers = self._layers_with(self._specs.get(settings, {}), self._kernels_for(settings))
+        mtp = self._mtp.new_cache(layers[self._layers :]) if self._mtp else None
         return SequenceCache(layers[: self._layers], mtp)
 
     def adopt(self, layers: list[Any]) -> SequenceCache[MlxLayer]:
-        """It has no MTP state, since a head's models cannot take a caller's drafts back."""
+        """It has no MTP state, since an MTP head's models cannot take a caller's drafts back."""
         if len(layers) != self._layers or not all(hasattr(layer, "state") for layer in layers):
             raise not_this_models()
         return SequenceCache(list(map(as_layer, layers)))
 
     def rounding_cache(self, rounding: Rounding) -> SequenceCache[MlxLayer]:
-        layers, paged = enumerate(make_prompt_cache(self.model)), self._anatomy.paged
+        layers, paged = enumerate(make_prompt_cache(self.model)), self._structure.paged
         return self.adopt([_RoundingCache(rounding) if i in paged else c for i, c in layers])
 
     @contextmanager
@@ -101,7 +102,7 @@ class MlxRunner(Runner):
         groups: dict[int, list[Feed]] = {}
         for index, feed in enumerate(feeds):
             step = 0 < feed.outputs == len(feed.tokens) <= MAX_STEP and len(feeds) > 1
-            joins = step and self._anatomy.batches and feed.cache.offset > 0
+            joins = step and self._structure.batches and feed.cache.offset > 0
             groups.setdefault(len(feed.tokens) if joins else -index, []).append(feed)
         self._tapes = {}
         results: dict[int, mx.array] = {}
@@ -115,11 +116,11 @@ class MlxRunner(Runner):
             replay = rollback.replay(tape, row, len(feed.tokens), kept)
             for layer in feed.cache.layers:
                 layer.roll_back(rejected, replay)
-        if self._head and (mtp := feed.cache.mtp):
+        if self._mtp and feed.cache.mtp:
             hidden = tape.hidden[0][row : row + 1, :kept]
-            self._head.follow(feed.cache, mx.array(feed.tokens)[None, :kept], hidden)
+            self._mtp.follow(feed.cache, mx.array(feed.tokens)[None, :kept], hidden)
             # Nothing else asks for these while drafts are off, and their graph would grow.
-            mx.async_eval(_states(mtp))
+            mx.async_eval(_states(feed.cache.mtp))
 
     def launch(self, arrays: Iterable[mx.array]) -> None:
         mx.async_eval(list(arrays))
@@ -164,14 +165,14 @@ class MlxRunner(Runner):
             yield Observation(layer_of[spec], np.array(queries), np.array(keys))
 
     def _layer_specs(self, settings: CacheSettings, profiles: Profiles) -> dict[int, LayerSpec]:
-        """A head's layers are not calibrated, since it only guesses."""
+        """An MTP head's layers are not calibrated, since it only guesses."""
         return {
             index: settings.layer_spec(profiles.get(index) or KeyProfile.flat(a.heads, a.dim), mx)
             for index, a in self._paged.items()
         }
 
     def _layers_with(self, specs: dict[int, LayerSpec], kernels: Kernels) -> list[MlxLayer]:
-        own_layers = self._head.own_layers if self._head else 0
+        own_layers = self._mtp.own_layers if self._mtp else 0
         cache = [*make_prompt_cache(self.model), *(KVCache() for _ in range(own_layers))]
         for index, spec in specs.items():
             cache[index] = MlxLayerCache(spec, self._paged[index].dtype, kernels)
@@ -193,7 +194,7 @@ class _RoundingCache(KVCache):
         super().__init__()
         self._rounding = rounding
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         def rounded(rows: mx.array, is_key: bool) -> mx.array:
             return mx.array(self._rounding(rows.astype(mx.float32), is_key)).astype(rows.dtype)
 
@@ -204,7 +205,9 @@ class _Observer(ReferenceKernels):
     def __init__(self) -> None:
         self.seen: list[tuple[LayerSpec, mx.array, mx.array]] = []
 
-    def attend(self, window: Window, queries: Any, scale: float, sinks: Any) -> Any:
+    def attend(
+        self, window: Window, queries: mx.array, scale: float, sinks: mx.array | None
+    ) -> mx.array:
         keys = window.buffers.exact_keys[:, : window.length]
         self.seen.append((window.spec, queries[0].astype(mx.float32), keys.astype(mx.float32)))
         return super().attend(window, queries, scale, sinks)

@@ -1,9 +1,9 @@
 """What `--draft` means for a model. Whatever cannot work is refused here, before any request."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import mlx.nn as nn
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ...errors import OptionError
 from ...store import catalog, open_files
@@ -18,9 +18,9 @@ from ..mtp.head import MtpHead
 class Drafts:
     name: str  # as the flag would spell it
     lookup: bool = False
-    head: MtpHead | None = None  # with lazy weights
+    mtp: MtpHead | None = None  # with lazy weights
     draft_model: ModelFiles | None = None
-    head_files: ModelFiles | None = None  # where they are not the model's own
+    mtp_files: ModelFiles | None = None  # where they are not the model's own
 
 
 def choose(
@@ -29,6 +29,7 @@ def choose(
     model: nn.Module,
     structure: ModelStructure,
     may_download: bool = True,
+    nodes: int = 1,
 ) -> Drafts:
     if asked == "off":
         return Drafts("off")
@@ -39,15 +40,19 @@ def choose(
     if asked == "lookup":
         return Drafts("lookup", lookup=True)
     if asked in ("auto", "mtp"):
-        head = _nextn(files, model, structure) if nextn.suits(model) else None
+        head = (
+            _nextn(files, model, structure)
+            if nextn.suits(model) and (nodes == 1 or asked == "mtp")
+            else None
+        )
         if asked == "auto":
-            return Drafts("mtp+lookup" if head else "lookup", lookup=True, head=head)
+            return Drafts("mtp+lookup" if head else "lookup", lookup=True, mtp=head)
         if not head:
             raise OptionError(
                 "This model's files hold no MTP head. Name the head's own folder or repository "
                 "with --draft, or use --draft lookup."
             )
-        return Drafts("mtp", head=head)
+        return _on_one_machine(Drafts("mtp", mtp=head), nodes)
 
     other = open_files(catalog.resolve(asked, may_download=may_download).path)
     kind = other.config["model_type"]
@@ -66,14 +71,20 @@ def choose(
         return Drafts(asked, draft_model=other)
     if not head:
         raise OptionError(f"{asked} holds no MTP head.")
-    return Drafts(asked, head=head, head_files=other)
+    return _on_one_machine(Drafts(asked, mtp=head, mtp_files=other), nodes)
 
 
-def check_same_tokenizer(name: str, ours: Any, theirs: Any) -> None:
+def check_same_tokenizer(name: str, ours: TokenizerWrapper, theirs: TokenizerWrapper) -> None:
     """Added tokens may differ: a wrong guess at one costs only time."""
     base = [t.backend_tokenizer.get_vocab(with_added_tokens=False) for t in (ours, theirs)]
     if base[0] != base[1]:
         raise OptionError(f"{name} has another tokenizer, so it cannot draft for this model.")
+
+
+def _on_one_machine(drafts: Drafts, nodes: int) -> Drafts:
+    if nodes > 1:
+        raise OptionError("An MTP head cannot draft across machines. Use --draft lookup.")
+    return drafts
 
 
 def _nextn(
@@ -88,7 +99,4 @@ def _nextn(
     zero_centred = (
         convolutions[0].shape[-1] != 1 if convolutions else any("mtp." in n for n in weights)
     )
-    head = nextn.NextN(model, structure, weights, files.config, zero_centred)
-    if "repacked_type" in files.config:
-        checkpoint.unify_floats(head.module, files.config)
-    return head
+    return nextn.NextN(model, structure, weights, files.config, zero_centred)

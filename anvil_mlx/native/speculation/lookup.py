@@ -3,14 +3,14 @@
 from array import array
 
 from ..sequence import Sequence
-from .speculator import Prospect
+from .speculator import Drafter, Prospect
 
 # How many tokens match, and how often the next one then tends to.
 _MATCHES = {2: 0.2, 4: 0.45, 8: 0.8}
 _WIDTH = array("i").itemsize
 
 
-class Lookup:
+class Lookup(Drafter):
     def prospect(self, sequence: Sequence) -> Prospect | None:
         length, following = self._match(sequence)
         if not length:
@@ -23,9 +23,6 @@ class Lookup:
         _, following = self._match(sequence)
         known = sequence.tokens[following : following + depth]
         return (known * depth)[:depth]  # a match just behind the end is a loop
-
-    def release(self, sequence: Sequence) -> None:
-        """It keeps nothing beyond the sequence."""
 
     def _match(self, sequence: Sequence) -> tuple[int, int]:
         """(tokens matched, where the token after their latest match is). A search of bytes."""

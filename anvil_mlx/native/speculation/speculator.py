@@ -34,7 +34,9 @@ class Drafter(Protocol):
     def propose(self, sequence: Sequence, depth: int) -> list[int]:
         """Up to `depth` guesses at what follows `sequence.tokens`, whose last is not yet cached."""
 
-    def release(self, sequence: Sequence) -> None: ...
+    def release(self, sequence: Sequence) -> None:
+        """The sequence has ended."""
+        return
 
 
 class _Bet(NamedTuple):

@@ -13,6 +13,7 @@ from ...kernels.interface import SPARSE_V_BUDGET, LayerSpec
 from ...kernels.synthetic import random_window
 from ...memory.budget import usable_cores
 from ...metal_kernels.device import MetalKernels
+from ...native.backends import choose_backend
 from ...options import ModelOptions
 from ...turboquant.layout import PageFormat
 from .results import Timing
@@ -27,12 +28,14 @@ Calls = Iterator[tuple[str, Callable[[], object]]]
 
 
 def time_attention(options: ModelOptions, depths: Sequence[int], repeats: int) -> Iterator[Timing]:
-    default = "metal" if mx.metal.is_available() else "cpu"
-    kernels = default if options.kernels == "auto" else options.kernels
-    if kernels == "reference":
+    kernels = choose_backend(options, None).kernels
+    timed: dict[str, Callable[[PageFormat, int], Calls]] = {
+        "metal": _metal,
+        "cpu": partial(_cpu, options.threads or usable_cores()),
+    }
+    if not (calls := timed.get(kernels)):
         raise OptionError("--kernels-only times the metal or the cpu kernels.")
     page_format = PageFormat(*options.explicit_types or PRESETS["recommended"], DIM, options.qjl)
-    calls = _metal if kernels == "metal" else partial(_cpu, options.threads or usable_cores())
     for depth in sorted(depths):
         for setting, call in calls(page_format, depth):
             timing = Timing(kernels, setting, depth)

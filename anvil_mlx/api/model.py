@@ -1,0 +1,74 @@
+"""What `load` returns, on either engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+
+from ..engine import EngineInfo, Event, Request
+from ..turboquant.arrays import Array
+
+if TYPE_CHECKING:
+    import mlx.core as mx
+
+OptionValue: TypeAlias = str | float | bool | Path | None  # as its flag takes it
+
+
+class PromptCacheLayer(Protocol):
+    """An item of a prompt cache: one of mlx-lm's caches, or a compressed one like them."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+class MlxLmArguments(NamedTuple):
+    """The arguments of mlx-lm's `stream_generate` that only the native engine takes."""
+
+    draft_model: "Model | None"
+    sampler: "Callable[[mx.array], mx.array] | None"
+    logits_processors: "Sequence[Callable[[mx.array, mx.array], mx.array]] | None"
+    prompt_cache: list[PromptCacheLayer] | None
+    prefill_step_size: int | None
+
+
+class Model(ABC):
+    info: EngineInfo
+
+    @abstractmethod
+    def __call__(
+        self, inputs: "mx.array", cache: list[PromptCacheLayer] | None = None
+    ) -> "mx.array":
+        """Logits (batch, tokens, vocabulary) for ids (batch, tokens). A cache takes one row."""
+
+    @abstractmethod
+    def make_cache(self, **changes: Any) -> list[PromptCacheLayer]:
+        """`changes` are parsed model options. What they do not name stays as it was loaded."""
+
+    @abstractmethod
+    def continuation(
+        self, request: Request, stops: Sequence[str], arguments: MlxLmArguments
+    ) -> Generator[Event]: ...
+
+    def log_probabilities(self, logits: Array) -> "mx.array | None":
+        """None where the engine keeps its logits to itself."""
+        return None
+
+
+class Tokenizer(Protocol):
+    """What both engines' tokenizers have. The native engine's is mlx-lm's, with all its methods."""
+
+    chat_template: str | None
+    bos_token: str | None
+    eos_token: str | None
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+    def apply_chat_template(
+        self,
+        messages: list[dict[str, object]],
+        tokenize: bool = True,
+        add_generation_prompt: bool = False,
+        **variables: object,
+    ) -> str | list[int]: ...

@@ -1,0 +1,70 @@
+"""What the engine asks of a device."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import mlx.nn as nn
+
+from ...memory.budget import Budget, memory_budget
+from ...metal_kernels.selfcheck import Variant
+from ...options import ModelOptions
+from ...turboquant.layout import PAGE
+from ..mlx_lm_adapter import quantization
+from ..mlx_lm_adapter.structure import ModelStructure
+from ..mtp.head import MtpHead
+from ..runners.base import CacheSettings, Runner
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """A set of kernels on a device: what a model takes in memory there, and how to start it."""
+
+    options: ModelOptions
+    reason: str  # why it was chosen
+    on_gpu: bool
+
+    kernels: ClassVar[str]  # as --kernels spells it
+    chunk: ClassVar[int]  # the most tokens in one forward pass
+    always_pages: ClassVar[bool] = False  # an uncompressed cache too
+    # To measure quality, a pass of this many tokens must compute what decoding would.
+    scoring_step: ClassVar[int] = PAGE
+
+    @cached_property
+    def budget(self) -> Budget:
+        return memory_budget(self.options.memory)
+
+    @property
+    def can_measure(self) -> bool:
+        """Whether it is fast enough for `auto`'s passes."""
+        return True
+
+    @property
+    @abstractmethod
+    def device_key(self) -> str:
+        """For derived files, since another device rounds differently."""
+
+    def prepare(self, module: nn.Module, repacked_type: str | None) -> None:  # noqa: B027
+        """Gives lazy weights the types that it computes in. `repacked_type` is a GGUF's."""
+
+    def weight_bytes(self, model: nn.Module, bits: int | None) -> int:
+        return quantization.weight_bytes(model, bits)
+
+    @abstractmethod
+    def scratch_bytes(self, structure: ModelStructure, settings: CacheSettings, ctx: int) -> int:
+        """At the peak of a prefill."""
+
+    @abstractmethod
+    def start(
+        self, model: nn.Module, structure: ModelStructure, bits: int | None, mtp: MtpHead | None
+    ) -> Runner:
+        """Loads the weights, quantized to `bits` if that is given."""
+
+    def running(self, kernels: str) -> "Backend":
+        """The backend in effect, given the kernels that a runner has ended up with."""
+        return self
+
+    def check(self, variant: Variant) -> tuple[bool, str] | None:
+        """Compares its kernels with the reference ops: (passed, what was found)."""
+        return None

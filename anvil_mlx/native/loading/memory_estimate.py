@@ -1,0 +1,51 @@
+"""What one machine's part of a model needs in memory, from its lazy form."""
+
+from ...kv_cache.sizes import exact_bytes, layer_bytes
+from ...memory.plan import Sizes
+from ..backends.base import Backend
+from ..cluster.sharding import Part
+from ..mlx_lm_adapter.structure import ModelStructure
+from ..runners.base import CacheSettings
+
+_RUNTIME_BYTES = 105 * 2**20  # Python, MLX and transformers, measured on Linux with SmolLM2
+# The tokenizer, and llguidance's, which a schema or logprobs build. Until then, a first start's
+# measurements have its room.
+_BYTES_PER_VOCABULARY_ENTRY = 1000 + 1100
+# A snapshot of layers that cannot rewind is a whole copy of them: 0.8 GB on Gemma 4 31B.
+_SNAPSHOTS = range(2, 7)  # that a sequence may hold
+_SNAPSHOT_SHARE = 0.05  # of the model's own memory, that they may take beyond the fewest
+
+
+def sizes(part: Part, backend: Backend, settings: CacheSettings, snapshots: int, ctx: int) -> Sizes:
+    structure, paged = part.structure, settings.compressed or backend.always_pages
+    kv, state = structure.unpaged_bytes(ctx)
+    for index, layer in structure.paged.items():
+        packed = layer_bytes(settings.page_format(layer.dim), layer.heads, ctx)
+        kv += packed if paged else structure.layers[index].bytes_at(ctx)[0]
+    growth = kv // len(structure.layers)  # a layer that grows is in memory twice
+    scratch = runtime_bytes(structure) + backend.scratch_bytes(structure, settings, ctx) + growth
+    copies = snapshots * _snapshot_bytes(structure, paged, ctx) + 2 * state
+    return Sizes(part.weights, kv, state, scratch, copies)
+
+
+def most_snapshots(part: Part, ctx: int) -> int:
+    if all(layer.always_rewinds for layer in part.structure.layers):
+        return 1
+    room = _SNAPSHOT_SHARE * (part.weights + _RUNTIME_BYTES)
+    affordable = int(room / max(_snapshot_bytes(part.structure, True, ctx), 1))
+    return min(max(affordable, _SNAPSHOTS[0]), _SNAPSHOTS[-1])
+
+
+def runtime_bytes(structure: ModelStructure) -> int:
+    return _RUNTIME_BYTES + _BYTES_PER_VOCABULARY_ENTRY * structure.vocabulary
+
+
+def f16_bytes(structure: ModelStructure, ctx: int) -> int:
+    """Of the KV cache with nothing compressed, and nothing allocated ahead."""
+    plain = sum(ctx * layer.heads * layer.dim * 2 * 2 for layer in structure.paged.values())
+    return plain + structure.unpaged_bytes(ctx)[0]
+
+
+def _snapshot_bytes(structure: ModelStructure, paged: bool, ctx: int) -> int:
+    exact = sum(exact_bytes(a.dim, a.heads) for a in structure.paged.values()) if paged else 0
+    return exact + sum(layer.snapshot_bytes(ctx) for layer in structure.layers)
