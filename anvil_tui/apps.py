@@ -97,7 +97,7 @@ def pick_model() -> str | None:
 
 
 def run_chat(session: Session) -> None:
-    app = ChatApp(session, lambda: open_quietly(session.entry, session.flags))
+    app = ChatApp(session, lambda: open_quietly(session.entry))
     logging.getLogger("anvil_mlx").handlers = [app.chat.backend]
 
     def end(status: int) -> None:
@@ -117,8 +117,7 @@ def run_chat(session: Session) -> None:
         finally:
             loaded = app.chat.backend.finish()
     if not loaded:
-        os._exit(
-            app.return_code or 0
-        )  # a load cannot be interrupted, and nothing waits to be saved
+        # A load cannot be interrupted, and nothing waits to be saved.
+        os._exit(app.return_code or 0)
     if app.return_code:
         raise SystemExit(app.return_code)

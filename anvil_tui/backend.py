@@ -11,9 +11,8 @@ from typing import Any
 from anvil_mlx.activity import Activity, live_state
 from anvil_mlx.chat.answer import Answer
 from anvil_mlx.derived import entries
-from anvil_mlx.engine import Done, Engine, Prefill
+from anvil_mlx.engine import Done, Engine, Prefill, TokenTimer
 from anvil_mlx.errors import AnvilError
-from anvil_mlx.store import open_files
 
 from .session import Session
 
@@ -98,7 +97,7 @@ class Backend(logging.Handler):
 
     def _load(self) -> None:
         try:
-            files, started = open_files(self._session.entry.path), time.monotonic()
+            files, started = self._session.entry.files, time.monotonic()
             record = entries.Kind.LOAD_TIMES.path(files.file_identity)
             size = sum(file.stat().st_size for file in files.weight_files)
             expected = _USUAL_START_SECONDS + size / _USUAL_BYTES_PER_SECOND
@@ -127,17 +126,17 @@ class Backend(logging.Handler):
                 return
         if not self.engine:
             raise AnvilError("The model did not load, so nothing can be sent.")
-        started, first_token = time.monotonic(), None
+        timer = TokenTimer()
         self._answer = answer = self._session.ask(text)
         self._news.put(answer)
         if self._stopped.is_set():
             answer.cancel()
         try:
             for event in answer:
-                if first_token is None and not isinstance(event, Prefill | Done):
-                    first_token = time.monotonic() - started
                 if isinstance(event, Done):
-                    self._activity.record(event, first_token)
+                    self._activity.record(event, timer.first_token_seconds)
+                elif not isinstance(event, Prefill):
+                    timer.tick()
                 self._news.put(event)
         finally:
             self._session.end_answer()

@@ -11,30 +11,28 @@ from anvil_mlx.errors import AnvilError
 from anvil_mlx.store.chats import Chat
 from anvil_mlx.store.registry import Entry
 
-from .flags import Flags
-from .starting import display_name
-
 _TITLE_LENGTH = 50
 _COUNTED_CHARACTERS = 2**20  # of a longer attachment, the rest is taken to be alike
 
 
 class Session:
     def __init__(
-        self, entry: Entry, flags: Flags, attachments: list[Attachment], chat: Chat | None = None
+        self, entry: Entry, attachments: list[Attachment], chat: Chat | None = None
     ) -> None:
-        self.entry, self.flags, self.attachments = entry, flags, attachments
-        self.name = display_name(entry)
+        self.entry, self.attachments = entry, attachments
+        self.name = entry.display_name
         self.replacing = False  # the next message takes the last one's place
         self._answering: tuple[Answer, int] | None = None  # and its place among the messages
         self._saving = threading.RLock()
         self.switch_to(chat)
 
     def use(self, engine: Engine) -> None:
-        self._conversation = Conversation(engine, self.flags)
+        self._conversation = Conversation(engine, self.entry.flags)
 
     def switch_to(self, chat: Chat | None) -> None:
         """None starts a new one."""
-        self.chat, self.replacing = chat or Chat(self.name, self.flags.get("system")), False
+        self.chat = chat or Chat(self.name, self.entry.flags.get("system"))
+        self.replacing = False
 
     @property
     def last_question(self) -> int:

@@ -220,7 +220,7 @@ def test_deleting_a_chat_deletes_its_cached_prompts(tiny, anvil_home):
         session.record(reply)
 
     with closing(open_engine(tiny(), ModelOptions())) as engine:
-        session = Session(Entry("tiny", str(tiny())), {"max_tokens": 2}, [])
+        session = Session(Entry("tiny", str(tiny()), flags={"max_tokens": 2}), [])
         session.use(engine)
         for text in "kept " * 60, "still open " * 30, "secret " * 50:
             session.switch_to(None)

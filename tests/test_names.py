@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anvil_mlx import AnvilError
+from anvil_mlx.options import ModelOptions
 from anvil_mlx.server.failures import HttpError
 from anvil_mlx.server.models import Models
 from anvil_mlx.store import catalog, lookup, registry
-from anvil_mlx.store.repo_names import Source
+from anvil_mlx.store.hub.repo_names import Source
 from anvil_tui.commands import connect
 
 from .support import ggufs
@@ -49,7 +50,7 @@ def test_every_interface_finds_the_same_model(hub, monkeypatch, tmp_path, capsys
     hub.requests.clear()
 
     assert catalog.resolve(model).name == "mine"
-    assert catalog.metadata(model).flags == {"ctx": 300}
+    assert catalog.metadata(model).options == ModelOptions(ctx=300)
     state = {"models": [{"name": "mine", "ctx": 300}]}
     monkeypatch.setattr(connect, "fetch_state", lambda *_: state)
     connect.connect("codex", model, as_json=True)

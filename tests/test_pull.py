@@ -89,7 +89,7 @@ def test_a_lasting_failure_names_its_cause_and_harms_nothing(hub, monkeypatch, s
     if fault == "silent":
         monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
         monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.2)
-        monkeypatch.setattr("anvil_mlx.store.hub_client.RETRY_PAUSES", ())
+        monkeypatch.setattr("anvil_mlx.store.hub.client.RETRY_PAUSES", ())
     hub.faults[stage] = [fault] * 99
     with pytest.raises(AnvilError, match=cause):
         catalog.pull(REPO)

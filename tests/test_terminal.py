@@ -103,7 +103,7 @@ def test_the_line_chat_saves_what_came_before_an_engines_error(tiny, monkeypatch
     lines = iter(["caf\udce9", "go", "/exit"])
     monkeypatch.setattr("builtins.input", lambda _: next(lines))
     engine = scripted_engine(tiny(), breaks_after_abc)
-    LineChat(Session(Entry("tiny", str(tiny())), {}, []), engine).run()
+    LineChat(Session(Entry("tiny", str(tiny())), []), engine).run()
     engine.close()
     said = capsys.readouterr()
     assert "not UTF-8" in said.err

@@ -18,7 +18,7 @@ from ..chat.template import ChatTemplate
 from ..engine import Engine
 from ..errors import AnvilError
 from ..memory.budget import memory_budget
-from ..options import ModelOptions, build, options_of, overlay
+from ..options import ModelOptions, values_of
 from ..routing import open_engine
 from ..store import catalog, lookup, registry
 from .failures import HttpError
@@ -161,9 +161,9 @@ class Models:
 
     def _load(self, request: _Request) -> Served:
         name = request.name
-        entry = registry.get(name)
-        flags = overlay(entry.flags, self._flags) | {"memory": self._budget}
-        plan = fit(name, **{key: flags[key] for key in flags.keys() & options_of(ModelOptions)})
+        # Not `catalog.resolve`, which takes a name that has just been removed for a path.
+        entry = catalog.present(name).with_flags({**self._flags, "memory": self._budget})
+        plan = fit(name, **values_of(ModelOptions, entry.flags))
         # Room for every slot and a kept prefix, at full length.
         memory = min(
             self._budget, plan.total_bytes + self.slots * (plan.kv_bytes + plan.state_bytes)
@@ -172,11 +172,9 @@ class Models:
             while self._memory_in_use() + memory > self._budget:
                 self._unload_one(request)
                 gc.collect()
-        engine = open_engine(
-            Path(entry.path), build(ModelOptions, flags | {"memory": memory}), self.slots
-        )
+        engine = open_engine(Path(entry.path), replace(entry.options, memory=memory), self.slots)
         log.info("Loaded %s, with a context of %d.", name, engine.info.ctx)
-        return Served(name, engine, flags, memory)
+        return Served(name, engine, entry.flags, memory)
 
     def _memory_in_use(self) -> int:
         with self._changed:

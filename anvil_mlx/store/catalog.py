@@ -2,15 +2,18 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import AnvilError
-from . import hub_cache, lookup, open_files, registry, repo_names
+from ..options import ModelOptions, build
+from . import lookup, open_files, registry
 from .files import ModelFiles, read_each
+from .hub import cache, repo_names
+from .hub.repo_names import Source
 from .registry import DamagedEntryError, Entry
-from .repo_names import Source
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +28,7 @@ class NotOnDiskError(AnvilError):
 
 class Metadata(NamedTuple):
     files: ModelFiles
-    flags: dict[str, Any]
+    options: ModelOptions
     hub_weights_bytes: int | None = None  # for a model that is not on disk
 
 
@@ -34,23 +37,33 @@ class Removal(NamedTuple):
     freed_bytes: int
 
 
-def resolve(model: str, revision: str | None = None, may_download: bool = True) -> Entry:
+def resolve(
+    model: str,
+    flags: Mapping[str, object] | None = None,
+    revision: str | None = None,
+    may_download: bool = True,
+) -> Entry:
     """A name, a start of one, a path, or a repository, which is pulled on first use.
 
+    The entry's flags are those in effect: the parsed `flags` over the model's saved ones.
     A path that is not registered comes back as an entry with no name.
     """
+    return _find(model, revision, may_download).with_flags(flags or {})
+
+
+def _find(model: str, revision: str | None, may_download: bool) -> Entry:
     names, path, source = lookup.look_up(model)
     if not source:
         return present(names[0]) if names else Entry("", str(path))
     for entry in [] if revision else read_each(registry.get, names)[0]:
         if Path(entry.path).exists():
             return entry
-    from . import hub
+    from .hub import repos
 
-    found = hub.cached(*source, revision)
+    found = repos.cached(*source, revision)
     if not (found or may_download):
         raise NotOnDiskError(source)
-    path = found or hub.download(*source, revision).path
+    path = found or repos.download(*source, revision)
     if may_download and not revision:
         try:
             name = names[0] if names else _free_name(source)
@@ -60,21 +73,21 @@ def resolve(model: str, revision: str | None = None, may_download: bool = True) 
     return Entry("", str(path), str(source))
 
 
-def metadata(model: str) -> Metadata:
+def metadata(model: str, flags: Mapping[str, object] | None = None) -> Metadata:
     """As `resolve`, but a repository's weights stay where they are."""
     try:
-        entry = resolve(model, may_download=False)
+        entry = resolve(model, flags, may_download=False)
     except NotOnDiskError as absent:
-        from . import hub
+        from .hub import repos
 
-        remote = hub.remote(*absent.source)
-        return Metadata(remote.files, {}, remote.weights_bytes)
-    return Metadata(open_files(entry.path), entry.flags)
+        remote = repos.remote(*absent.source)
+        return Metadata(remote.files, build(ModelOptions, flags or {}), remote.weights_bytes)
+    return Metadata(entry.files, entry.options)
 
 
 def pull(model: str, name: str | None = None) -> Entry:
     """Download a repository, or mend and update a registered model that came from one."""
-    from . import hub, ownership
+    from .hub import ownership, repos
 
     if not (source := repo_names.parse(model)):
         known, source = _pulled_before(model)
@@ -82,10 +95,10 @@ def pull(model: str, name: str | None = None) -> Entry:
     name = registry.clean_name(name) if name else _free_name(source)
     with registry.locked():  # before the download, and not only after it
         old = registry.claim(name, str(source))
-    if old and old.downloaded and (snapshot := hub_cache.snapshot_of(Path(old.path))):
+    if old and old.downloaded and (snapshot := cache.snapshot_of(Path(old.path))):
         with ownership.editing(snapshot.parents[1]) as record:  # the entry may move on from these
             record.adopt(old)
-    path = hub.download(*source).path
+    path = repos.download(*source)
     open_files(path).check()
     return registry.register(Entry(name, str(path), str(source)))
 
@@ -108,9 +121,9 @@ def remove(model: str, keep_files: bool = False) -> Removal:
     """
     names, _, source = lookup.look_up(model)
     if source and _has_unnamed_download(source):
-        from . import deletion
+        from .hub import deletion
 
-        folder = hub_cache.repo_folder(source.repo)
+        folder = cache.repo_folder(source.repo)
         return Removal(str(source), deletion.release(folder, str(source), None, keep_files))
     if not names:
         raise AnvilError(f"{model} is not registered, so nothing was removed. See `anvil list`.")
@@ -119,8 +132,8 @@ def remove(model: str, keep_files: bool = False) -> Removal:
     freed = 0
     with suppress(DamagedEntryError):
         entry = registry.get(names[0])
-        if entry.repo and (snapshot := hub_cache.snapshot_of(Path(entry.path))):
-            from . import deletion
+        if entry.repo and (snapshot := cache.snapshot_of(Path(entry.path))):
+            from .hub import deletion
 
             freed = deletion.release(snapshot.parents[1], entry.repo, entry, keep_files)
     registry.remove(names[0])  # last, so that a removal which failed can be repeated
@@ -149,7 +162,7 @@ def _pulled_before(model: str) -> tuple[str, Source]:
 def _free_name(source: Source) -> str:
     """One that this source has already, or else one that no model has."""
     usual = lookup.default_names(source)
-    held = {e.name for e in registry.scan()[0] if (e.repo or "").lower() == str(source).lower()}
+    held = {e.name for e in registry.scan()[0] if e.is_from(str(source))}
     choices = [name for name in usual if name in held]
     choices += [name for name in usual if not registry.exactly(name)]
     if not choices:
@@ -158,11 +171,11 @@ def _free_name(source: Source) -> str:
 
 
 def _has_unnamed_download(source: Source) -> bool:
-    from . import ownership
+    from .hub import ownership
 
-    key, entries = str(source).lower(), registry.scan()[0]
-    if any((entry.repo or "").lower() == key for entry in entries):
+    key = str(source).lower()
+    if any(entry.is_from(key) for entry in registry.scan()[0]):
         return False
-    files = ownership.read(hub_cache.repo_folder(source.repo)).files.values()
+    files = ownership.read(cache.repo_folder(source.repo)).files.values()
     sources = {owned.source.partition("@")[0] if owned.source else None for owned in files}
     return key in sources or (None in sources and not lookup.look_up(f"hf:{source}").names)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from ..errors import AnvilError
 from ..home import user_path
-from . import gguf_choice, hub_cache, open_files, registry, repo_names
+from . import open_files, registry
 from .gguf_model import is_gguf, shard_names
+from .hub import cache, gguf_choice, repo_names
+from .hub.repo_names import Source
 from .registry import Entry
-from .repo_names import Source
 
 
 class Meaning(NamedTuple):
@@ -69,7 +70,7 @@ def expanded(path: str | Path) -> Path:
 def absolute(path: Path) -> Path:
     """A file's own link is kept: in the hub's cache it leads to a blob with no extension."""
     if is_gguf(path):
-        return hub_cache.link_chain(open_files(path).path)[0]
+        return cache.link_chain(open_files(path).path)[0]
     return Path(os.path.realpath(path))
 
 
@@ -85,7 +86,7 @@ def _names_from(source: Source) -> list[str]:
         for entry in registry.scan()[0]
         if (entry.repo or "").partition(":")[0].lower() == source.repo.lower()
     ]
-    found = [entry for entry in entries if (entry.repo or "").lower() == str(source).lower()]
+    found = [entry for entry in entries if entry.is_from(str(source))]
     if not found:
         files = [name for entry in entries for name in shard_names(_name_in_repo(entry))]
         with suppress(AnvilError):
@@ -97,4 +98,4 @@ def _names_from(source: Source) -> list[str]:
 
 def _name_in_repo(entry: Entry) -> str:
     path = Path(entry.path)
-    return path.relative_to(hub_cache.snapshot_of(path) or path.parent).as_posix()
+    return path.relative_to(cache.snapshot_of(path) or path.parent).as_posix()

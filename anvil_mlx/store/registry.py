@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..errors import AnvilError
 from ..home import home, readable, write_atomically
-from ..options import ALL_GROUPS, overlay, parse_options
-from .files import read_each, read_json_object
+from ..options import ALL_GROUPS, ModelOptions, build, overlay, parse_options
+from . import open_files
+from .files import ModelFiles, read_each, read_json_object
 
 FORMAT_VERSION = 1
 # `anvil NAME` would run the command and not the model.
@@ -25,11 +27,31 @@ class DamagedEntryError(AnvilError):
 
 @dataclass(frozen=True)
 class Entry:
+    """A model on disk. The registry gives its saved flags, `catalog.resolve` those in effect."""
+
     name: str
     path: str
     repo: str | None = None  # None for a model added by path
     downloaded: bool = False  # its weights, by 0.1.0; `ownership` records all other downloads
     flags: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def files(self) -> ModelFiles:
+        return open_files(self.path)
+
+    @property
+    def options(self) -> ModelOptions:
+        return build(ModelOptions, self.flags)
+
+    @property
+    def display_name(self) -> str:
+        return self.name or self.repo or readable(Path(self.path).name)
+
+    def with_flags(self, given: Mapping[str, object]) -> "Entry":
+        return replace(self, flags=overlay(self.flags, given))
+
+    def is_from(self, repo: str) -> bool:
+        return (self.repo or "").lower() == repo.lower()
 
 
 def clean_name(name: str) -> str:
@@ -108,7 +130,7 @@ def claim(name: str, repo: str | None, path: str | None = None) -> Entry | None:
     if name not in names():
         return None
     old = get(name)
-    if old.path != path and not (repo and repo.lower() == (old.repo or "").lower()):
+    if old.path != path and not (repo and old.is_from(repo)):
         raise AnvilError(
             f"The name {name} belongs to {old.repo or old.path}. "
             f"Choose another with --as NAME, or free it with `anvil rm {name}`."
@@ -126,10 +148,9 @@ def register(entry: Entry) -> Entry:
     return entry
 
 
-def save_flags(name: str, given: dict[str, Any]) -> None:
+def save_flags(name: str, given: Mapping[str, object]) -> None:
     with locked():
-        entry = get(name)
-        _write(replace(entry, flags=overlay(entry.flags, given)))
+        _write(get(name).with_flags(given))
 
 
 def remove(name: str) -> None:

@@ -13,7 +13,6 @@ from anvil_mlx.store import catalog
 
 from ..flags import AsJson, Flags, model_argument, takes_flags
 from ..log_stream import guard_stderr
-from ..starting import display_name
 from ..terminal import say, write_answer
 
 _DEPTHS = "Comma-separated. Default: 64,512,4096, or 4k,32k,256k for --kernels-only."
@@ -60,8 +59,8 @@ def bench(
     elif not model:
         run = Suite(flags, lengths, repeats, say, patience).attention_alone()
     else:
-        entry = catalog.resolve(model)
-        chosen = overlay(values_of(ModelOptions, entry.flags), flags)
+        entry = catalog.resolve(model, flags)
+        chosen = values_of(ModelOptions, entry.flags)
         others = [p for p in _listed("--peers", peers, choice(*PEERS, "none")) if p != "none"]
         caches = _listed("--presets", presets, choice(*PRESETS)) if presets else []
         if caches:
@@ -73,7 +72,7 @@ def bench(
             usual = ("recommended", "max") if chosen.get("qjl") else ("recommended", "max", "off")
             caches = [preset for preset in usual if preset in offered]
         suite = Suite(chosen, lengths, repeats, _progress, patience)
-        run = suite.model(display_name(entry), Path(entry.path), caches, others)
+        run = suite.model(entry.display_name, Path(entry.path), caches, others)
     say(f"Saved as {run.save()}")
     write_answer(run.model_dump_json(indent=2) + "\n" if as_json else run.markdown())
 

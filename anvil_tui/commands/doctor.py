@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from anvil_mlx.options import ModelOptions, build, overlay
-from anvil_mlx.store import catalog, open_files
+from anvil_mlx.options import ModelOptions, build
+from anvil_mlx.store import catalog
 
 from ..flags import AsJson, Flags, model_argument, takes_flags
 from ..terminal import console, print_json, print_table, print_text
@@ -21,10 +21,10 @@ def doctor(
     """Check the kernels on this machine. The report is fit to paste into a bug."""
     from anvil_mlx.tools.diagnosis import diagnose
 
-    entry = catalog.resolve(model, may_download=False) if model else None
-    options = build(ModelOptions, overlay(entry.flags if entry else {}, flags))
+    entry = catalog.resolve(model, flags, may_download=False) if model else None
+    options = entry.options if entry else build(ModelOptions, flags)
     with console().status("Checking the kernels"):
-        report = diagnose(options, open_files(entry.path) if entry else None)
+        report = diagnose(options, entry.files if entry else None)
     checks = report["checks"]
     if as_json:
         print_json(report)

@@ -10,12 +10,12 @@ from anvil_mlx import routing
 from anvil_mlx.cache_types import PRESETS
 from anvil_mlx.chat.attachments import read_file
 from anvil_mlx.errors import OptionError
-from anvil_mlx.options import ModelOptions, build, overlay
-from anvil_mlx.store import catalog, open_files
+from anvil_mlx.options import ModelOptions, build
+from anvil_mlx.store import catalog
 
 from ..answers import progress_bar
 from ..flags import AsJson, Flags, ModelName, takes_flags
-from ..starting import display_name, loading
+from ..starting import loading
 from ..terminal import bar, print_json, print_table
 
 if TYPE_CHECKING:
@@ -43,25 +43,19 @@ def evaluate(
     It reads --ctx tokens of the text, 2,048 by default, and scores the second half.
     """
     text = read_file(file) if file else None
-    entry = catalog.resolve(model)
-    routing.choose(open_files(entry.path), ModelOptions(engine="native"))
+    entry = catalog.resolve(model, flags)
+    routing.choose(entry.files, ModelOptions(engine="native"))
     from anvil_mlx.native.loading import loader
     from anvil_mlx.native.loading.load_plan import cache_settings
     from anvil_mlx.tools import evaluation
 
-    files = open_files(entry.path)
+    files = entry.files
     length = flags.get("ctx") or min(_DEFAULT_TOKENS, files.max_ctx or _DEFAULT_TOKENS)
-    saved = {
-        name: value for name, value in entry.flags.items() if name not in ("hostfile", "split")
-    }
-    exact = overlay(saved, flags) | {
-        "preset": "off",
-        "type_k": None,
-        "type_v": None,
-        "qjl": False,
-    }
-    if exact.get("hostfile"):
+    if flags.get("hostfile"):
         raise OptionError("`anvil eval` runs on one machine. Leave out --hostfile.")
+    ignored = {"hostfile", "split"} - flags.keys()  # saved for running on a cluster
+    exact = {name: value for name, value in entry.flags.items() if name not in ignored}
+    exact |= {"preset": "off", "type_k": None, "type_v": None, "qjl": False}
     with loading(entry):
         loaded = loader.load(files, build(ModelOptions, exact | {"ctx": length, "draft": "off"}))
     if given := build(ModelOptions, flags).explicit_types:
@@ -87,13 +81,8 @@ def evaluate(
         )
     if as_json:
         kernels = loaded.runner.kernels(loaded.settings)
-        print_json(
-            {
-                "model": display_name(entry),
-                "kernels": kernels,
-                "results": list(map(asdict, results)),
-            }
-        )
+        rows = list(map(asdict, results))
+        print_json({"model": entry.display_name, "kernels": kernels, "results": rows})
     else:
         _show(results)
 

@@ -1,11 +1,11 @@
 """pull, add, list, show and rm."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from anvil_mlx.store import catalog, open_files, registry
+from anvil_mlx.store import catalog, registry
 from anvil_mlx.store.registry import Entry
 from anvil_mlx.units import format_bytes
 
@@ -47,18 +47,18 @@ def list_models(as_json: AsJson = False) -> None:
 def show(model: ModelName, as_json: AsJson = False) -> None:
     """Describe a model and its saved flags."""
     entry = catalog.resolve(model, may_download=False)
-    folder = open_files(entry.path)
+    files = entry.files
     details = {
-        "architecture": folder.config["model_type"],
-        "layers": folder.text_config.get("num_hidden_layers"),
-        "max_ctx": folder.max_ctx,
-        "weights": folder.weights_type,
+        "architecture": files.config["model_type"],
+        "layers": files.text_config.get("num_hidden_layers"),
+        "max_ctx": files.max_ctx,
+        "weights": files.weights_type,
     }
     if as_json:
-        print_json(_summary(entry) | details | {"sampling_defaults": folder.sampling_defaults})
+        print_json(_summary(entry) | details | {"sampling_defaults": files.sampling_defaults})
         return
     shown = {"name": entry.name, "repository": entry.repo, "path": entry.path, "size": _size(entry)}
-    shown |= details | {"sampling": as_typed(folder.sampling_defaults) or "greedy"}
+    shown |= details | {"sampling": as_typed(files.sampling_defaults) or "greedy"}
     shown["saved flags"] = as_typed(entry.flags)
     print_table((), [(key.replace("_", " "), str(value)) for key, value in shown.items() if value])
 
@@ -72,18 +72,18 @@ def remove(
     say(f"Removed {name}; " + (f"freed {format_bytes(freed)}." if freed else "its files are kept."))
 
 
-def _summary(entry: Entry) -> dict[str, Any]:
+def _summary(entry: Entry) -> dict[str, object]:
     return {
         "name": entry.name,
         "repo": entry.repo,
         "path": entry.path,
-        "size_bytes": open_files(entry.path).disk_bytes,
+        "size_bytes": entry.files.disk_bytes,
         "flags": entry.flags,
     }
 
 
 def _size(entry: Entry) -> str:
-    size = open_files(entry.path).disk_bytes
+    size = entry.files.disk_bytes
     return format_bytes(size) if size else "missing"
 
 

@@ -17,7 +17,7 @@ from anvil_mlx.chat.conversation import Conversation
 from anvil_mlx.chat.params import params_from
 from anvil_mlx.engine import Engine
 from anvil_mlx.errors import AnvilError
-from anvil_mlx.options import ALL_GROUPS, overlay
+from anvil_mlx.options import ALL_GROUPS
 from anvil_mlx.store import catalog, chats, registry
 
 from ..answers import stream
@@ -62,20 +62,19 @@ def run(
         parts.append(read_text(io.BytesIO(os.fsencode(prompt)), "The prompt"))
     chatting = sys.stdin.isatty() and prompt is None and not (as_json or raw)
 
-    entry = catalog.resolve(model)
+    entry = catalog.resolve(model, flags)
     if not (chatting or parts or save):
         raise AnvilError("There is no prompt. Give -p TEXT, pipe text in, or chat in a terminal.")
     if save and not entry.name:
         raise AnvilError(f"--save needs a registered model. Run `anvil add {model}` first.")
     if resume and not chatting:
         raise AnvilError("--resume needs a chat in a terminal, with no -p.")
-    chosen = overlay(entry.flags, flags)
-    session = Session(entry, chosen, attachments, chats.find(resume) if resume else None)
+    session = Session(entry, attachments, chats.find(resume) if resume else None)
     if chatting and sys.stdout.isatty() and not (plain or save or os.environ.get("TERM") == "dumb"):
         from ..apps import run_chat
 
         return run_chat(session)
-    with closing(start_engine(entry, chosen)) as engine:
+    with closing(start_engine(entry)) as engine:
         if save:  # only now, so that options which do not load are never kept
             _save(entry.name, flags)
         if chatting:
@@ -83,7 +82,7 @@ def run(
 
             LineChat(session, engine).run()
         elif parts:
-            _answer_once(engine, "\n\n".join(parts), chosen, raw, as_json)
+            _answer_once(engine, "\n\n".join(parts), entry.flags, raw, as_json)
     return None
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from anvil_mlx.options import ALL_GROUPS, overlay
+from anvil_mlx.options import ALL_GROUPS
 from anvil_mlx.store import catalog
 
 from ..flags import (
@@ -18,7 +18,7 @@ from ..flags import (
     server_url,
     takes_flags,
 )
-from ..starting import display_name, start_engine
+from ..starting import start_engine
 
 
 @takes_flags(*ALL_GROUPS)
@@ -42,9 +42,8 @@ def serve(
     with listen(host, port, api_key) as listener:
         only = None
         if model:
-            entry = catalog.resolve(model)
-            in_effect = overlay(entry.flags, flags)
-            only = Served(display_name(entry), start_engine(entry, in_effect, slots), in_effect)
+            entry = catalog.resolve(model, flags)
+            only = Served(entry.display_name, start_engine(entry, slots), entry.flags)
         app = App(Models(flags, slots, only), api_key, public=not is_loopback(host))
         url = server_url(host, listener.getsockname()[1])
         greeting = f"Listening on {url} with {slots} slots. `anvil connect` sets up a client."

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from huggingface_hub import DeleteCacheStrategy
 
-from . import hub_cache, ownership, registry
-from .hub_cache import link_chain
+from .. import registry
+from ..registry import Entry
+from . import cache, ownership
+from .cache import link_chain
 from .ownership import Record
-from .registry import Entry
 
 
 def release(folder: Path, source: str, entry: Entry | None, keep_files: bool) -> int:
@@ -28,7 +29,7 @@ def release(folder: Path, source: str, entry: Entry | None, keep_files: bool) ->
             used = set(record.files)
         else:
             used = _reached(file for e in entries if e != entry for file in _files_of(e))
-        own = _reached(hub_cache.model_files(Path(entry.path))) if entry else set()
+        own = _reached(cache.model_files(Path(entry.path))) if entry else set()
         for path, owned in record.files.items():
             pinned = not entry and (owned.source or "").startswith(f"{source.lower()}@")
             if path in own or owned.source == source.lower() or pinned:
@@ -50,15 +51,15 @@ def _files_of(entry: Entry) -> list[Path]:
     """With those of a draft model that its saved flags name by path."""
     paths = entry.path, os.path.expanduser(entry.flags.get("draft") or "")  # noqa: PTH111
     found = (Path(path) for path in paths if os.path.lexists(path))
-    return [file for path in found for file in hub_cache.model_files(path)]
+    return [file for path in found for file in cache.model_files(path)]
 
 
 def _reached(paths: Iterable[Path]) -> set[Path]:
     return {hop for path in paths for hop in link_chain(path)}
 
 
-def _links(cache: Path) -> Iterator[Path]:
-    for top in cache.glob("*"):
+def _links(root: Path) -> Iterator[Path]:
+    for top in root.glob("*"):
         for parent, _, names in os.walk(top.resolve()):
             yield from filter(Path.is_symlink, (Path(parent, name) for name in names))
 
@@ -106,7 +107,7 @@ def _forget_commit(record: Record, commit: str) -> None:
         if ref.is_file() and ref.read_bytes() == commit.encode():
             earlier = record.earlier_refs.get(revision, [])
             if present := [old for old in earlier if (folder / "snapshots" / old).exists()]:
-                hub_cache.write_ref(folder, revision, present[-1])
+                cache.write_ref(folder, revision, present[-1])
             else:
                 ref.unlink()
     (folder / "trees" / f"{commit}.json").unlink(missing_ok=True)

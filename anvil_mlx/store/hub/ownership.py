@@ -12,9 +12,10 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from ..errors import AnvilError
-from ..home import home, write_atomically
-from . import hub_cache, open_files, registry
+from ...errors import AnvilError
+from ...home import home, write_atomically
+from .. import registry
+from . import cache
 
 FORMAT_VERSION = 1
 
@@ -34,21 +35,21 @@ class Record(_Versioned):
     earlier_refs: dict[str, list[str]] = Field(default_factory=dict)  # commits, oldest first
 
     def add(self, path: Path, source: str, mtime_ns: int | None) -> None:
-        self.files[hub_cache.link_chain(path)[0]] = Owned(source=source.lower(), mtime_ns=mtime_ns)
+        self.files[cache.link_chain(path)[0]] = Owned(source=source.lower(), mtime_ns=mtime_ns)
 
     def has(self, path: Path) -> bool:
-        return hub_cache.link_chain(path)[0] in self.files
+        return cache.link_chain(path)[0] in self.files
 
     def drop_stale(self) -> None:
         """Forget what is gone or was replaced. A blob that changed behind our link is ours."""
         same = [path for path, owned in self.files.items() if _is_unchanged(path, owned)]
-        kept = {hop for path in same for hop in hub_cache.link_chain(path)}
+        kept = {hop for path in same for hop in cache.link_chain(path)}
         self.files = {path: owned for path, owned in self.files.items() if path in kept}
 
     def adopt(self, entry: registry.Entry) -> None:
         """An entry of 0.1.0 says only that Anvil downloaded its weights."""
-        for file in open_files(entry.path).weight_files:
-            link, *targets = hub_cache.link_chain(file)
+        for file in entry.files.weight_files:
+            link, *targets = cache.link_chain(file)
             blobs = [path for path in targets if path.parent == (self.folder / "blobs").resolve()]
             for path in filter(os.path.lexists, [link, *blobs]):
                 self.add(path, entry.repo or "", path.lstat().st_mtime_ns)

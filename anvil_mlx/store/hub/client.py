@@ -17,7 +17,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import httpx
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from ..errors import AnvilError
+from ...errors import AnvilError
 from .repo_names import not_a_repository
 
 log = logging.getLogger(__name__)

@@ -5,13 +5,14 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, NamedTuple
 
-from ..errors import AnvilError
-from . import gguf_choice, hub_cache, hub_client, open_files
-from .download import Downloader
-from .files import ModelFiles
-from .folder import WEIGHT_FILES, ModelFolder
-from .gguf_model import GgufModel, is_gguf
-from .hub_client import HubFile
+from ...errors import AnvilError
+from .. import open_files
+from ..files import ModelFiles
+from ..folder import WEIGHT_FILES, ModelFolder
+from ..gguf_model import GgufModel, is_gguf
+from . import cache, client, gguf_choice
+from .client import HubFile
+from .downloader import Downloader
 from .repo_names import Source
 
 if TYPE_CHECKING:
@@ -34,10 +35,6 @@ _NEEDED = (
 )
 
 
-class Download(NamedTuple):
-    path: Path
-
-
 class Remote(NamedTuple):
     files: ModelFiles
     weights_bytes: int
@@ -45,8 +42,8 @@ class Remote(NamedTuple):
 
 def cached(repo: str, quant: str | None = None, revision: str | None = None) -> Path | None:
     """The model's folder or file, if the cache holds all of it. Makes no request."""
-    folder = hub_cache.repo_folder(repo)
-    if not (commit := hub_cache.read_ref(folder, revision or "main")):
+    folder = cache.repo_folder(repo)
+    if not (commit := cache.read_ref(folder, revision or "main")):
         return None
     snapshot = folder / "snapshots" / commit
     names = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*")]
@@ -59,14 +56,14 @@ def cached(repo: str, quant: str | None = None, revision: str | None = None) -> 
     return path if whole and (is_gguf(path) or any(path.glob("tokenizer*"))) else None
 
 
-def download(repo: str, quant: str | None = None, revision: str | None = None) -> Download:
+def download(repo: str, quant: str | None = None, revision: str | None = None) -> Path:
     """Fetch what is missing or damaged, and check every file against the hub's checksum."""
     files = _listing(repo, quant, revision)
     source = str(Source(repo, quant))
     downloader = Downloader(files, f"{source}@{revision}" if revision else source)
     downloader.fetch()
     downloader.finish(revision or "main")
-    return Download(_model_path(downloader.snapshot, [file.name for file in files]))
+    return _model_path(downloader.snapshot, [file.name for file in files])
 
 
 def remote(repo: str, quant: str | None = None) -> Remote:
@@ -93,7 +90,7 @@ class _RemoteFile(io.RawIOBase):
     """Reads a file on the hub from its start, and no further than it is asked to."""
 
     def __init__(self, file: HubFile) -> None:
-        self._chunks = hub_client.read(file, span=2**22)
+        self._chunks = client.read(file, span=2**22)
         self._unread, self._position = io.BytesIO(), 0
 
     def readable(self) -> bool:
@@ -115,7 +112,7 @@ class _RemoteFile(io.RawIOBase):
 
 
 def _listing(repo: str, quant: str | None, revision: str | None) -> list[HubFile]:
-    return hub_client.listing(repo, revision, lambda names: _needed(repo, names, quant))
+    return client.listing(repo, revision, lambda names: _needed(repo, names, quant))
 
 
 def _needed(repo: str, names: list[str], quant: str | None) -> list[str]:

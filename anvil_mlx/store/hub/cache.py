@@ -10,8 +10,8 @@ import re
 import uuid
 from pathlib import Path
 
-from . import open_files
-from .gguf_model import is_gguf
+from .. import open_files
+from ..gguf_model import is_gguf
 
 COMMIT = re.compile("[0-9a-f]{40}")
 _MOST_LINKS = 40  # in a row, as on Linux

@@ -11,10 +11,10 @@ from pathlib import Path
 import huggingface_hub as hf
 from huggingface_hub.file_download import are_symlinks_supported
 
-from ..errors import AnvilError
-from ..units import format_bytes
-from . import hub_cache, hub_client, ownership
-from .hub_client import HubFile
+from ...errors import AnvilError
+from ...units import format_bytes
+from . import cache, client, ownership
+from .client import HubFile
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Downloader:
     def __init__(self, files: list[HubFile], source: str) -> None:
         self._files, self._source = files, source
         self._repo, self._commit = files[0].repo, files[0].commit
-        self._folder = hub_cache.repo_folder(self._repo)
+        self._folder = cache.repo_folder(self._repo)
         self._cache = self._folder.parent
         self._warned = False
         self.snapshot = self._folder / "snapshots" / self._commit
@@ -46,7 +46,7 @@ class Downloader:
 
     def finish(self, revision: str) -> None:
         """Point the branch at the commit, and drop partial files of this model's older commits."""
-        earlier = hub_cache.read_ref(self._folder, revision)
+        earlier = cache.read_ref(self._folder, revision)
 
         def update(record: ownership.Record) -> None:
             if earlier and earlier != self._commit:
@@ -58,7 +58,7 @@ class Downloader:
 
         self._record(update)
         if earlier != self._commit:
-            hub_cache.write_ref(self._folder, revision, self._commit)
+            cache.write_ref(self._folder, revision, self._commit)
 
     def _fetch(self, file: HubFile) -> None:
         pointer, blob, partial = self.snapshot / file.name, self._blob(file), self._partial(file)
@@ -148,7 +148,7 @@ def _append_the_rest(file: HubFile, partial: Path) -> None:
     )
     try:
         with partial.open("ab") as content, bar:
-            for chunk in hub_client.read(file, start):
+            for chunk in client.read(file, start):
                 content.write(chunk)
                 content.flush()
                 bar.update(len(chunk))

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from ..errors import AnvilError
-from .gguf_model import is_gguf, shard_names
+from ...errors import AnvilError
+from ..gguf_model import is_gguf, shard_names
 
 # Good for their size, and readable by the native engine.
 _PREFERRED = "Q4_K_M", "Q4_K_S", "Q5_K_M", "Q4_0", "Q8_0", "BF16", "F16"
