@@ -43,9 +43,9 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm():
     """The folder of the one real model that the tests use."""
-    from anvil_mlx.store import hub
+    from anvil_mlx.store.hub import repos
 
-    return hub.cached(SMOLLM) or hub.download(SMOLLM).path
+    return repos.cached(SMOLLM) or repos.download(SMOLLM)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from .. import routing
 from ..cache_types import PRESETS
 from ..errors import OptionError
 from ..memory.plan import MemoryPlan
-from ..options import ModelOptions, build, overlay, parse_options
+from ..options import ModelOptions, parse_options
 from ..store import catalog
 from ..store.folder import ModelFolder
 from ..store.gguf_model import GgufModel
@@ -72,8 +72,8 @@ def fit(model: str | Path, nodes: int | None = None, **options: OptionValue) -> 
     With several `nodes`, or a hostfile, the sizes are those of the fullest machine.
     """
     given = parse_options(options, ModelOptions)
-    source = catalog.metadata(str(model))
-    chosen, files = build(ModelOptions, overlay(source.flags, given)), source.files
+    source = catalog.metadata(str(model), given)
+    chosen, files = source.options, source.files
     if nodes not in (None, *range(1, 65)):
         raise OptionError(f"--nodes cannot be {nodes!r}: give a whole number from 1 to 64.")
     several = nodes not in (None, 1)

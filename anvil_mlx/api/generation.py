@@ -75,21 +75,16 @@ def load(  # type: ignore[misc]  # the second overload takes the same names as k
     Prompts are cached on disk only if `disk_cache` is given.
     """
     given = parse_options(options, ModelOptions)
-    entry = catalog.resolve(str(path_or_hf_repo), revision)
-    model_options = build(ModelOptions, overlay(entry.flags | {"disk_cache": 0}, given))
+    entry = catalog.resolve(str(path_or_hf_repo), {"disk_cache": 0} | given, revision)
     changes = Changes(tokenizer_config or {}, model_config or {}, adapter_path)
-    engine = routing.open_engine(Path(entry.path), model_options, _SLOTS, changes, threaded=False)
+    engine = routing.open_engine(Path(entry.path), entry.options, _SLOTS, changes, threaded=False)
     if isinstance(engine, LlamaCppEngine):
         pair: tuple[Model, Tokenizer] = LlamaCppModel(engine), LlamaCppTokenizer(engine)
     else:
         from .native_model import NativeModel
 
         pair = (native := NativeModel(engine)), native.loaded.tokenizer
-    return (
-        (*pair, {**open_files(entry.path).config, **changes.model_config})
-        if return_config
-        else pair
-    )
+    return (*pair, {**entry.files.config, **changes.model_config}) if return_config else pair
 
 
 def make_prompt_cache(

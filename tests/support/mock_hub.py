@@ -50,7 +50,7 @@ class MockHub:
         """huggingface_hub reads its variables only once, so `env` cannot do this."""
         from huggingface_hub import constants
 
-        from anvil_mlx.store import hub_client
+        from anvil_mlx.store.hub import client
 
         endpoint = self.env["HF_ENDPOINT"]
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -58,7 +58,7 @@ class MockHub:
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", self.env["HF_HUB_CACHE"])
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(hub_client, "RETRY_PAUSES", (0, 0, 0))
+        monkeypatch.setattr(client, "RETRY_PAUSES", (0, 0, 0))
         return self
 
     def close(self):
