@@ -27,7 +27,7 @@ def stream(answer: Answer, info: EngineInfo, show_text: bool = True) -> Done:
             if isinstance(event, Prefill):
                 if not progress.tasks and event.total - event.done > _LONG_PROMPT:
                     shown.enter_context(progress)
-                    progress.add_task("Reading", total=event.total, completed=event.done)
+                    progress.add_task("Prefill", total=event.total, completed=event.done)
                 for task in progress.task_ids:
                     progress.update(task, completed=event.done)
                 continue

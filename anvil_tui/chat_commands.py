@@ -87,7 +87,7 @@ class Commands:
     def edit(self) -> None:
         """Change the last message"""
         question = self._replace_last()
-        self._view.offer_text("/" * question.startswith("/") + question)
+        self._view.offer_text(f"/{question}" if question.startswith("/") else question)
 
     def undo(self) -> None:
         """Drop the last message and its answer"""

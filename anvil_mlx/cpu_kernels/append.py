@@ -1,9 +1,8 @@
 """Putting new tokens in the cache: RoPE, and the exact rows."""
 
 from functools import cache
-from typing import Any
 
-from .compiler import emitter, read_record, task
+from .compiler import CFunc, emitter, read_record, task
 from .maths import load_row, rms_gain, store_row
 from .tables import Batch, CacheView, LayerArguments, Tile, exact_rows_at
 from .target import to_half
@@ -11,8 +10,8 @@ from .vector import I64, LANES, Pointer, Value, constant, each, when
 
 
 @cache
-def append_task(dim: int) -> Any:
-    """Turn the queries in place, and write the keys and values to the exact buffers."""
+def append_task(dim: int) -> CFunc:
+    """Apply RoPE in place, and write the keys and values to the exact buffers."""
 
     @task(dim)
     def append(arguments: int, tokens: int, index: int, tasks: int, thread: int) -> None:
@@ -26,7 +25,7 @@ def append_task(dim: int) -> Any:
                 token = tile.first_token + i
                 qkv = a.qkv + 4 * dim * token * (query_heads + 2 * a.heads)
                 for head in range(query_heads + a.heads):
-                    _turn(dim, a, qkv + 4 * dim * head, token, int(head >= query_heads))
+                    _norm_and_rope(dim, a, qkv + 4 * dim * head, token, int(head >= query_heads))
                 for head in range(a.heads):
                     key = qkv + 4 * dim * (query_heads + head)
                     row = tile.position + i - view.shift
@@ -36,7 +35,9 @@ def append_task(dim: int) -> Any:
 
 
 @emitter
-def _turn(dim: int, a: Any, x: Pointer, token: Value, is_key: Value) -> None:
+def _norm_and_rope(
+    dim: int, a: LayerArguments[Value], x: Pointer, token: Value, is_key: Value
+) -> None:
     with when(a.head_norms > 0):
         norms = Pointer(a.head_norms)
         gain = rms_gain(x, constant(dim, I64), norms.scalar(2 * dim))
@@ -50,7 +51,7 @@ def _turn(dim: int, a: Any, x: Pointer, token: Value, is_key: Value) -> None:
 
 @emitter
 def _store_exact(
-    dim: int, view: Any, head: Value, row: Value, key: Pointer, value: Pointer
+    dim: int, view: CacheView[Value], head: Value, row: Value, key: Pointer, value: Pointer
 ) -> None:
     for target, source in zip(exact_rows_at(view, dim, head, row), (key, value), strict=True):
         store_row(target, list(map(to_half, load_row(source, dim))))

@@ -7,11 +7,10 @@ a query sees does not depend on how the tokens were batched. Scores are in units
 
 from functools import cache, reduce
 from itertools import accumulate
-from typing import Any
 
 from ..turboquant.layout import LEADING, PAGE, TAIL, PageFormat, Plane
 from . import planes
-from .compiler import emitter, read_record, task
+from .compiler import CFunc, emitter, read_record, task
 from .maths import exp2, lane_products, load_row, rotate, row_max, row_sum, store_row
 from .tables import (
     Batch,
@@ -58,7 +57,7 @@ def scratch_bytes(page_format: PageFormat, group: int) -> int:
 
 
 @cache
-def attend_task(name: str) -> Any:
+def attend_task(name: str) -> CFunc:
     many = _ROWS_AT_ONCE
 
     @task(name)
@@ -98,7 +97,7 @@ def attend_task(name: str) -> Any:
 
 
 @cache
-def merge_task(dim: int) -> Any:
+def merge_task(dim: int) -> CFunc:
     @task(dim)
     def merge(arguments: int, tokens: int, index: int, tasks: int, thread: int) -> None:
         a = read_record(LayerArguments, arguments, 0)
@@ -132,15 +131,15 @@ def _sum_each(vectors: list[Value]) -> Value:
 @emitter
 def _start_row(
     name: str,
-    a: Any,
-    view: Any,
-    tile: Any,
+    a: LayerArguments[Value],
+    view: CacheView[Value],
+    tile: Tile[Value],
     head: Value,
     split: Value,
     scratch: Pointer,
     index: Value,
 ) -> None:
-    """Prepare a query, and attend to the exact head and tail, which sets Sparse V's floor."""
+    """Prepare a query, and attend to the leading tokens and the tail: Sparse V's floor."""
     s = _Scratch(named_format(name))
     dim, row, constants = s.format.dim, s.row(scratch, index), Pointer(a.constants)
     token = index / a.group
@@ -160,10 +159,10 @@ def _start_row(
 
     end = tile.position + token + 1
     tail_start = (tile.pages * PAGE).max(LEADING)
-    head_count, tail_count = end.min(LEADING), (end - tail_start).max(0)
-    head_keys, head_values = exact_rows_at(view, dim, head, 0)
+    leading_count, tail_count = end.min(LEADING), (end - tail_start).max(0)
+    leading_keys, leading_values = exact_rows_at(view, dim, head, 0)
     tail_keys, tail_values = exact_rows_at(view, dim, head, tail_start - view.shift)
-    scores = row + s.scores  # a vector for the head, then the tail
+    scores = row + s.scores  # a vector for the leading tokens, then the tail
 
     def score(keys: Pointer, width: int, count: Value) -> Value:
         rows = [map(from_half, load_row(keys + t * dim, dim)) for t in range(width)]
@@ -175,7 +174,7 @@ def _start_row(
         scores.store((i + 1) * LANES, found)
         return [tops[0].max(found)]
 
-    scores.store(0, score(head_keys, LEADING, head_count))
+    scores.store(0, score(leading_keys, LEADING, leading_count))
     tail_vectors = (tail_count + (LANES - 1)) / LANES
     top = row_max(loop(tail_vectors, score_tail, [scores.load()]))
 
@@ -198,7 +197,7 @@ def _start_row(
         return loop(select(split > 0, count.like(0), count), add, sums)  # split 0 reports these
 
     nothing = [zeros()] * (dim // LANES)
-    sums = add_values(head_values, scores, head_count, nothing)
+    sums = add_values(leading_values, scores, leading_count, nothing)
     store_row(row + s.exact_sum, add_values(tail_values, scores + LANES, tail_count, sums))
     store_row(row + s.packed_sum, nothing)
     row.store(_TOP, top)
@@ -211,7 +210,9 @@ def _start_row(
 
 
 @emitter
-def _unpack_keys(name: str, view: Any, head: Value, page: Value, scratch: Pointer) -> None:
+def _unpack_keys(
+    name: str, view: CacheView[Value], head: Value, page: Value, scratch: Pointer
+) -> None:
     s = _Scratch(named_format(name))
     keys, values = s.format.keys, s.format.values
     words = page_at(view, keys, head, page)
@@ -224,7 +225,9 @@ def _unpack_keys(name: str, view: Any, head: Value, page: Value, scratch: Pointe
 
 
 @emitter
-def _unpack_values(name: str, view: Any, head: Value, page: Value, scratch: Pointer) -> None:
+def _unpack_values(
+    name: str, view: CacheView[Value], head: Value, page: Value, scratch: Pointer
+) -> None:
     s = _Scratch(named_format(name))
     (plane,), words = s.format.values.planes, page_at(view, s.format.values, head, page)
     planes.unpack(plane, words, scratch + s.matrix[plane], words + s.format.values.words)
@@ -240,7 +243,13 @@ def _scaled(plane: Plane, words: Pointer, row: list[Value]) -> list[Value]:
 
 @emitter
 def _weigh(
-    name: str, count: int, view: Any, head: Value, page: Value, scratch: Pointer, first: Value
+    name: str,
+    count: int,
+    view: CacheView[Value],
+    head: Value,
+    page: Value,
+    scratch: Pointer,
+    first: Value,
 ) -> Value:
     """Score a page for `count` rows, and prepare their weights. Nonzero if any needs its values."""
     s = _Scratch(named_format(name))
@@ -251,12 +260,12 @@ def _weigh(
         planes.multiply(plane, scratch + s.matrix[plane], [r + s.operand[plane] for r in rows], 0)
         for plane in keys.planes
     ]
-    in_head = _lane_numbers() < select(page > 0, constant(0.0, F32), LEADING)
+    is_leading = _lane_numbers() < select(page > 0, constant(0.0, F32), LEADING)
     needed = constant(0, I64)
     for i, row in enumerate(rows):
         parts = [_scaled(p, key_words, x[i]) for p, x in zip(keys.planes, products, strict=True)]
         scores = [reduce(Value.__add__, vectors) for vectors in zip(*parts, strict=True)]
-        scores[0] = select(in_head, scores[0].like(_MASKED), scores[0])
+        scores[0] = select(is_leading, scores[0].like(_MASKED), scores[0])
         centre = constant(0.0, F32)
         if keys.has_mean:
             mean = map(from_half, load_row((key_words + keys.mean_start).of(I16), keys.dim))
@@ -298,8 +307,8 @@ def _add_values(name: str, count: int, scratch: Pointer, first: Value) -> None:
 @emitter
 def _finish_row(
     name: str,
-    a: Any,
-    tile: Any,
+    a: LayerArguments[Value],
+    tile: Tile[Value],
     head: Value,
     split: Value,
     tokens: Value,
@@ -322,7 +331,7 @@ def _finish_row(
 
 
 @emitter
-def _merge_row(dim: int, a: Any, splits: Value, rows: Value, row: Value) -> None:
+def _merge_row(dim: int, a: LayerArguments[Value], splits: Value, rows: Value, row: Value) -> None:
     def partial(split: Value) -> Pointer:
         return Pointer(a.partials) + (split * rows + row) * (dim + LANES)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..kernels.interface import CPU_CHUNK, LayerSpec, Window, exact_shift
 from ..turboquant.layout import PAGE, TAIL
 from . import append, attention, encode
-from .compiler import address, allocate
+from .compiler import CFunc, address, allocate
 from .pool import Pool, Program
 from .tables import Batch, CacheView, LayerArguments, Tile, format_name
 from .vector import LANES
@@ -34,7 +34,7 @@ class Work(IntEnum):
 
 class PlannedStep(NamedTuple):
     work: Work
-    kernel: Any
+    kernel: CFunc
     arguments: tuple[int, ...]
 
 
@@ -65,7 +65,6 @@ class AttentionSteps:
         self.qkv = allocate((CPU_CHUNK, query_heads + 2 * heads, dim))
         self.out = allocate((CPU_CHUNK, query_heads, dim))
         self.page_counts = allocate((threads, 8), np.int64)
-        self.page_counts[:] = 0
         self._specs, self._threads, self._group = specs, threads, query_heads // heads
         self._angles = allocate((CPU_CHUNK, dim))
         self._partials = allocate((CPU_CHUNK, query_heads, dim + LANES))
@@ -144,18 +143,18 @@ class LoneAttention:
     def __init__(self, spec: LayerSpec, query_heads: int, pool: Pool) -> None:
         self._steps, self._pool = AttentionSteps([spec], query_heads, pool.threads), pool
         self._plan = BatchProgram(self._steps.of_layer(0))
-        self._no_turn = np.repeat([1.0, 0.0], spec.format.dim // 2)
+        self._no_rope = np.repeat([1.0, 0.0], spec.format.dim // 2)
 
     def __call__(self, window: Window, queries: Floats, keys: Floats, values: Floats) -> Floats:
         """All are (heads, tokens, dim)."""
         self._steps.qkv[: window.length] = np.concatenate([queries, keys, values]).swapaxes(0, 1)
-        angles = np.tile(self._no_turn, (window.length, 1))
+        angles = np.tile(self._no_rope, (window.length, 1))
         self._plan.divide(window.length, self._steps.prepare([[window]], angles))
         self._pool.run(self._plan)
         return self._steps.out[: window.length].swapaxes(0, 1).copy()
 
 
-def _tiles(windows: Sequence[Window]) -> Iterator[Tile]:
+def _tiles(windows: Sequence[Window]) -> Iterator[Tile[int]]:
     token = 0
     for sequence, window in enumerate(windows):
         position, end = window.start, window.start + window.length

@@ -6,16 +6,19 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import llvmlite
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import njit, types
 from numba.core import serialize
+from numba.core.base import BaseContext
 from numba.core.caching import NullCache
 from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 from numpy.typing import DTypeLike, NDArray
 
@@ -31,8 +34,13 @@ _TOOLS = sys.version, numba.__version__, llvmlite.__version__, np.__version__
 _TASK_SIGNATURE = (types.int64,) * 5, types.void
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+# What numba asks of an intrinsic: its signature, and the function that emits its code.
+_Intrinsic = tuple[Signature, Callable[..., ir.Value]]
 
-def emitter(emit: Callable[..., Value | None]) -> Any:
+
+def emitter(emit: Callable[..., Value | None]) -> Callable[..., int]:
     """Make `vector` code callable from numba.
 
     A parameter annotated `int` or `str` must be a compile-time constant, and arrives as such.
@@ -42,10 +50,12 @@ def emitter(emit: Callable[..., Value | None]) -> Any:
     signature = inspect.signature(emit)
     parameters = list(signature.parameters.values())
 
-    def typer(_: Any, *argument_types: Any) -> Any:
-        def generate(context: Any, builder: Any, _: Any, arguments: list[Any]) -> Any:
+    def typer(_: object, *argument_types: types.Type) -> _Intrinsic | None:
+        def generate(
+            context: BaseContext, builder: ir.IRBuilder, _: object, args: list[ir.Value]
+        ) -> ir.Value:
             current_builder.set(builder)
-            result = emit(*map(_unbox, parameters, argument_types, arguments))
+            result = emit(*map(_unbox, parameters, argument_types, args))
             return context.get_dummy_value() if result is None else result.ir
 
         for parameter, given in zip(parameters, argument_types, strict=True):
@@ -60,7 +70,7 @@ def emitter(emit: Callable[..., Value | None]) -> Any:
     return intrinsic(prefer_literal=True)(typer)
 
 
-def _unbox(parameter: inspect.Parameter, numba_type: Any, value: Any) -> Any:
+def _unbox(parameter: inspect.Parameter, numba_type: types.Type, value: ir.Value) -> object:
     if parameter.annotation in (int, str):
         return numba_type.literal_value
     if isinstance(numba_type, types.BaseNamedTuple):
@@ -70,14 +80,18 @@ def _unbox(parameter: inspect.Parameter, numba_type: Any, value: Any) -> Any:
 
 
 @intrinsic
-def read_record(_: Any, record_class: Any, address: Any, index: Any) -> Any:
+def read_record(
+    _: object, record_class: types.NamedTupleClass, address: types.Integer, index: types.Integer
+) -> _Intrinsic:
     """The `index`th named tuple of int64s in an array of them."""
     cls = record_class.instance_class
     record = types.NamedUniTuple(types.int64, len(cls._fields), cls)
 
-    def generate(context: Any, builder: Any, _: Any, arguments: list[Any]) -> Any:
-        records = builder.inttoptr(arguments[1], context.get_value_type(record).as_pointer())
-        return builder.load(builder.gep(records, [arguments[2]]))
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, _: object, args: list[ir.Value]
+    ) -> ir.Value:
+        records = builder.inttoptr(args[1], context.get_value_type(record).as_pointer())
+        return builder.load(builder.gep(records, [args[2]]))
 
     return record(record_class, types.int64, types.int64), generate
 
@@ -85,10 +99,10 @@ def read_record(_: Any, record_class: Any, address: Any, index: Any) -> Any:
 class _StoredCode(NullCache):
     """In place of numba's own cache, which trusts its files and sees edits to only one source."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self._name = f"{function.__module__}.{function.__name__}"
 
-    def load_overload(self, signature: object, context: Any) -> CompileResult | None:
+    def load_overload(self, signature: object, context: BaseContext) -> CompileResult | None:
         context.refresh()
         with suppress(entries.DamagedError):
             if entry := entries.find(self._path(signature, context)):
@@ -99,18 +113,20 @@ class _StoredCode(NullCache):
         path, code = self._path(signature, result.target_context), serialize.dumps(result._reduce())
         entries.write(path, entries.Label("any", self._name), {}, [code])
 
-    def _path(self, signature: object, context: Any) -> Path:
+    def _path(self, signature: object, context: BaseContext) -> Path:
         processor = context.codegen().magic_tuple()
         return entries.Kind.KERNELS.path(key(self._name, str(signature), processor, _TOOLS))
 
 
-def _named(function: Callable[..., Any], variant: tuple[Any, ...]) -> Callable[..., Any]:
+def _named(
+    function: Callable[..., object], variant: tuple[str | int, ...]
+) -> Callable[..., object]:
     parts = function.__name__, *variant, TARGET, _SOURCE_KEY
     function.__name__ = function.__qualname__ = "_".join(map(str, parts)).replace(" ", "_")
     return function
 
 
-def task(*variant: Any) -> Callable[[Callable[..., None]], CFunc]:
+def task(*variant: str | int) -> Callable[[Callable[..., None]], CFunc]:
     """Compile a function that the thread pool can run. `variant` tells closures apart."""
 
     def compile_now(function: Callable[..., None]) -> CFunc:
@@ -122,7 +138,7 @@ def task(*variant: Any) -> Callable[[Callable[..., None]], CFunc]:
     return compile_now
 
 
-def compiled(function: Callable[..., Any], *variant: Any) -> Any:
+def compiled(function: Callable[Parameters, Result], *variant: str) -> Callable[Parameters, Result]:
     """Compile a function that Python calls. It runs without the GIL."""
     dispatcher = njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(_named(function, variant))
     dispatcher._cache = _StoredCode(function)

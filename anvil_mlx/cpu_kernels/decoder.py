@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +42,7 @@ class DecoderWeights:
     embedding: Matrix
     layers: list[LayerWeights]
     norm: Floats
-    head: Matrix
+    lm_head: Matrix
     vocabulary: int
     query_heads: int
     kv_heads: int
@@ -52,7 +51,8 @@ class DecoderWeights:
     @property
     def nbytes(self) -> int:
         matrices = [m for w in self.layers for m in (w.qkv, w.output, w.gate_up, w.down)]
-        return sum({id(m): m.words.nbytes for m in (*matrices, self.embedding, self.head)}.values())
+        matrices += [self.embedding, self.lm_head]  # one matrix, if they are tied
+        return sum({id(m): m.words.nbytes for m in matrices}.values())
 
 
 class Decoder:
@@ -67,15 +67,15 @@ class Decoder:
         self._hidden = allocate((CPU_CHUNK, layer.qkv.columns))
         self._gated = allocate((CPU_CHUNK, layer.down.columns))
         self._operand = allocate((CPU_CHUNK, widest))
-        self._logits = allocate((CPU_CHUNK, weights.head.rows))
+        self._logits = allocate((CPU_CHUNK, weights.lm_head.rows))
         self._scratch = allocate((pool.threads, matmul.scratch_bytes(widest)), np.uint8)
 
         self._embed = _embedder(weights.embedding.encoding.name)
         self._body = BatchProgram(
             [step for i in range(len(specs)) for step in self._layer_steps(i)]
         )
-        self._head = BatchProgram(
-            self._linear(self._hidden, weights.head, self._logits, STORE, weights.norm)
+        self._lm_head = BatchProgram(
+            self._linear(self._hidden, weights.lm_head, self._logits, STORE, weights.norm)
         )
 
     @property
@@ -112,8 +112,8 @@ class Decoder:
                 self._hidden[: len(rows)] = self._hidden[rows]
             threads = self._pool.threads
             tasks = {Work.TOKENS: token_tasks(len(rows), threads), Work.ROWS: 8 * threads}
-            self._head.divide(len(rows), tasks)
-            self._pool.run(self._head)
+            self._lm_head.divide(len(rows), tasks)
+            self._pool.run(self._lm_head)
         return self._logits[: len(rows), : self._weights.vocabulary].copy()
 
     def _prepare(self, tokens: Sequence[int], windows: Windows, angles: Floats) -> None:
@@ -163,7 +163,7 @@ class Decoder:
 
 
 @cache
-def _embedder(name: str) -> Any:
+def _embedder(name: str) -> Callable[[NDArray, int, NDArray, Floats], None]:
     def embed(words: NDArray, columns: int, tokens: NDArray, out: Floats) -> None:
         for i in range(len(tokens)):
             row = np.int64(out.ctypes.data) + 4 * i * columns

@@ -5,12 +5,11 @@ Rounding goes through a vector's coordinates in turn, so there a lane is a token
 
 from functools import cache, reduce
 from operator import or_
-from typing import Any
 
 from ..turboquant.codebooks import midpoints
 from ..turboquant.layout import LEADING, PAGE, UNIFORM_PEAK, PageLayout, Plane
 from ..turboquant.packing import RUN, each_slot, slot_bits, slot_shifts
-from .compiler import emitter, read_record, task
+from .compiler import CFunc, emitter, read_record, task
 from .maths import TINY, load_row, rotate, store_row
 from .planes import levels_of
 from .tables import CacheView, LayerArguments, balance_at, exact_rows_at, named_format, page_at
@@ -36,7 +35,7 @@ def scratch_bytes(dim: int) -> int:
 
 
 @cache
-def encode_task(name: str) -> Any:
+def encode_task(name: str) -> CFunc:
     """One task for each sequence and KV head."""
 
     @task(name)
@@ -51,7 +50,14 @@ def encode_task(name: str) -> Any:
 
 
 @emitter
-def _encode_page(name: str, a: Any, view: Any, head: Value, page: Value, memory: Pointer) -> None:
+def _encode_page(
+    name: str,
+    a: LayerArguments[Value],
+    view: CacheView[Value],
+    head: Value,
+    page: Value,
+    memory: Pointer,
+) -> None:
     page_format = named_format(name)
     dim, scratch = page_format.dim, _Scratch(memory, page_format.dim)
     sources = exact_rows_at(view, dim, head, page * PAGE - view.shift)

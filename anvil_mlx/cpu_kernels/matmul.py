@@ -10,13 +10,13 @@ block of 16-bit weights is first rounded to 13-bit integers, several times finer
 
 import math
 from functools import cache, partial, reduce
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from ..kernels.interface import MAX_STEP
-from .compiler import emitter, read_record, task
+from .compiler import CFunc, emitter, read_record, task
 from .maths import TINY, exp2, load_row, rms_gain, row_peak, row_sum
 from .target import TARGET, WIDE, dot_bytes, dot_words
-from .vector import F32, I8, I16, I32, LANES, Pointer, Value, each, loop, select, when, zeros
+from .vector import F32, I8, I16, I32, LANES, Int, Pointer, Value, each, loop, select, when, zeros
 from .weights import BLOCK, Encoding, float_columns, group_header
 
 STORE, ADD, SWIGLU = range(3)  # what becomes of the products
@@ -37,18 +37,18 @@ class OperandArguments(NamedTuple):
     norm: int  # RMS norm weights followed by epsilon, or 0
 
 
-class MatmulArguments(NamedTuple):
-    weights: int
-    bias: int  # or 0
-    blocks: int
-    block_bytes: int
-    columns: int
-    operand: int
-    out: int  # floats (tokens, out_columns)
-    out_columns: int
-    mode: int
-    scratch: int
-    scratch_stride: int  # bytes for each thread
+class MatmulArguments(NamedTuple, Generic[Int]):
+    weights: Int
+    bias: Int  # or 0
+    blocks: Int
+    block_bytes: Int
+    columns: Int
+    operand: Int
+    out: Int  # floats (tokens, out_columns)
+    out_columns: Int
+    mode: Int
+    scratch: Int
+    scratch_stride: Int  # bytes for each thread
 
 
 def scratch_bytes(columns: int) -> int:
@@ -62,7 +62,7 @@ def _rounds_from(name: str) -> int:
 
 
 @cache
-def operand_task(name: str) -> Any:
+def operand_task(name: str) -> CFunc:
     """Normalise activations if asked, and put them in the form that weights of `name` meet."""
     rounds_from = _rounds_from(name)
 
@@ -80,7 +80,7 @@ def operand_task(name: str) -> Any:
 
 
 @cache
-def matmul_task(name: str) -> Any:
+def matmul_task(name: str) -> CFunc:
     rounds_from = _rounds_from(name)
 
     @task(name)
@@ -159,7 +159,9 @@ def _round_block(name: str, source: Pointer, columns: Value, target: Pointer) ->
 
 
 @emitter
-def _tiles(name: str, a: Any, words: Pointer, block: Value, tokens: Value) -> None:
+def _tiles(
+    name: str, a: MatmulArguments[Value], words: Pointer, block: Value, tokens: Value
+) -> None:
     """One block of rows, which lies at `words`, times every token."""
     encoding = Encoding.named(name)
     # As many tokens at a time as keep their sums in registers.
@@ -176,7 +178,12 @@ def _tiles(name: str, a: Any, words: Pointer, block: Value, tokens: Value) -> No
 
 
 def _tile(
-    encoding: Encoding, tokens: int, a: Any, weights: Pointer, block: Value, first_token: Value
+    encoding: Encoding,
+    tokens: int,
+    a: MatmulArguments[Value],
+    weights: Pointer,
+    block: Value,
+    first_token: Value,
 ) -> None:
     operands = [Pointer(a.operand) + (first_token + t) * a.columns for t in range(tokens)]
     if encoding.group:

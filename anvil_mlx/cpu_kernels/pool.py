@@ -7,13 +7,13 @@ for otherwise, so one that is asleep or has lost its core costs only its share o
 
 import threading
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from .compiler import address, allocate, compiled, emitter, read_record
+from .compiler import CFunc, address, allocate, compiled, emitter, read_record
 from .target import spin_hint
 from .vector import I32, I64, Pointer, Value, call, current_builder
 
@@ -38,7 +38,7 @@ _ARGUMENTS = 8 * len(Step._fields)
 class Program:
     """Steps, each a `compiler.task` with a named tuple of integer arguments."""
 
-    def __init__(self, steps: list[tuple[Any, tuple[int, ...]]]) -> None:
+    def __init__(self, steps: list[tuple[CFunc, tuple[int, ...]]]) -> None:
         self.table = np.zeros((len(steps), STEP_WORDS), np.int64)
         for row, (kernel, arguments) in zip(self.table, steps, strict=True):
             fields = (*Step(kernel.address, tasks=1, tokens=0), *arguments)

@@ -8,7 +8,7 @@ splits them over narrower registers.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -18,6 +18,8 @@ F16, F32 = ir.HalfType(), ir.FloatType()
 LANES = 16  # 32-bit lanes in a vector
 
 Operand: TypeAlias = "Value | int | float"
+# An integer as Python and numba hold it, or as it reaches `vector` code.
+Int = TypeVar("Int", int, "Value")
 current_builder: ContextVar[ir.IRBuilder] = ContextVar("current_builder")
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low mantissa bits
@@ -27,9 +29,9 @@ def _bits(element: ir.Type) -> int:
     return {F32: 32, F16: 16}.get(element) or element.width
 
 
-def constant(value: Any, element: ir.Type, count: int | None = None) -> "Value":
+def constant(value: float | Iterable[float], element: ir.Type, count: int | None = None) -> "Value":
     """A scalar; `count` copies of it; or the vector of a sequence."""
-    values = [value] * count if count else value
+    values = [value] * count if count and not isinstance(value, Iterable) else value
     if isinstance(values, Iterable):
         items = [float(item) if element == F32 else int(item) for item in values]
         return Value(ir.Constant(ir.VectorType(element, len(items)), items))

@@ -12,18 +12,19 @@ Q8_0 has a scale for every 32 columns, and a bias that is -128 times it. As `s8`
 groups of 64 whose first line holds two sets of scales, so it is no larger than `q8`.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .compiler import address, allocate, emitter, read_record, task
+from .compiler import CFunc, address, allocate, emitter, read_record, task
 from .maths import TINY
 from .pool import Pool, Program
 from .target import from_half, to_half
-from .vector import F32, I16, I32, LANES, Pointer, Value, constant, each, join, select, zeros
+from .vector import F32, I16, I32, LANES, Int, Pointer, Value, constant, each, join, select, zeros
 
 BLOCK = 2 * LANES
 
@@ -56,8 +57,7 @@ class Encoding(NamedTuple):
         """The lines of codes in a quantized group."""
         return self.group // self.per_word
 
-    def block_lines(self, columns: Any) -> Any:
-        """For an int or a `Value`."""
+    def block_lines(self, columns: Int) -> Int:
         lines = columns >> (self.per_word.bit_length() - 1)
         return lines + (columns >> (self.group.bit_length() - 1)) if self.group else lines
 
@@ -101,7 +101,8 @@ def repack(pool: Pool, parts: list[Stored], encoding: Encoding, interleave: bool
     source = parts[0].encoding
     columns = parts[0].words.shape[1] * source.per_word
 
-    def stacked(arrays: list[Any]) -> NDArray:
+    def stacked(per_part: Iterable[NDArray | None]) -> NDArray:
+        arrays = list(map(np.asarray, per_part))
         if interleave:
             halves = [array.reshape(-1, LANES, *array.shape[1:]) for array in arrays]
             return np.stack(halves, axis=1).reshape(-1, *arrays[0].shape[1:])
@@ -118,16 +119,17 @@ def repack(pool: Pool, parts: list[Stored], encoding: Encoding, interleave: bool
     program.tasks[:] = min(blocks, 4 * pool.threads)
     pool.run(program)
     if source.group:
-        heads = words.reshape(blocks, -1, 1 + encoding.group_lines, BLOCK)[:, :, 0].view(np.float16)
+        groups = words.reshape(blocks, -1, 1 + encoding.group_lines, BLOCK)
+        headers = groups[:, :, 0].view(np.float16)
         for half, side in enumerate(([p.scales for p in parts], [p.biases for p in parts])):
             by_lane = stacked(side).reshape(blocks, BLOCK, -1).swapaxes(1, 2)
-            heads[..., half * BLOCK : (half + 1) * BLOCK] = by_lane
+            headers[..., half * BLOCK : (half + 1) * BLOCK] = by_lane
     bias = None if parts[0].bias is None else stacked([part.bias for part in parts])
     return Matrix(words, encoding, columns, bias)
 
 
 def _is_symmetric(part: Stored) -> bool:
-    scales: Any = part.scales
+    scales = np.asarray(part.scales)
     return scales.shape[1] % 2 == 0 and np.array_equal(
         scales.astype(np.float32) * -128, np.asarray(part.biases, np.float32)
     )
@@ -156,7 +158,7 @@ class _RepackArguments(NamedTuple):
 
 
 @cache
-def _repack_task(source_name: str, target_name: str) -> Any:
+def _repack_task(source_name: str, target_name: str) -> CFunc:
     @task(source_name, target_name)
     def repack_blocks(arguments: int, tokens: int, index: int, tasks: int, thread: int) -> None:
         a = read_record(_RepackArguments, arguments, 0)
@@ -221,7 +223,7 @@ def _quantize(weights: list[Value], encoding: Encoding, header: Pointer) -> list
 
 @emitter
 def read_row(name: str, words: Pointer, columns: Value, row: Value, out: Pointer) -> None:
-    """One row as floats, which is how a tied output matrix also serves as the embedding."""
+    """One row as floats, which is how a tied `lm_head` also serves as the embedding."""
     encoding = Encoding.named(name)
     lane = row & (BLOCK - 1)
     lines = words.of(I32) + (row / BLOCK) * encoding.block_lines(columns) * BLOCK

@@ -12,7 +12,7 @@ import os
 import secrets
 import struct
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
@@ -97,7 +97,7 @@ def find(path: Path) -> Entry | None:
 
 
 def write(
-    path: Path, label: Label, notes: dict[str, Any], parts: Iterable[bytes | memoryview] = ()
+    path: Path, label: Label, notes: Mapping[str, object], parts: Iterable[bytes | memoryview] = ()
 ) -> bool:
     """The file appears whole or not at all, and only its owner can read it. False if it cannot."""
     partial, places = partial_path(path), []

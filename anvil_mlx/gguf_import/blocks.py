@@ -30,19 +30,19 @@ def _q8_0(blocks: NDArray) -> Groups:
 def _legacy(bits: int, has_minimum: bool) -> Callable[[NDArray], Groups]:
     """A scale, perhaps a minimum, for 5 bits a word of top bits, and then the nibbles."""
 
-    def decode(blocks: NDArray) -> Groups:
+    def unpack(blocks: NDArray) -> Groups:
         scale, codes = _half(blocks, 0), _nibbles(blocks[:, -16:])
         if bits == 5:
             codes |= np.unpackbits(blocks[:, -20:-16], axis=1, bitorder="little") << 4
         return codes, scale, _half(blocks, 2) if has_minimum else -(2 ** (bits - 1)) * scale
 
-    return decode
+    return unpack
 
 
 def _k_quant(bits: int) -> Callable[[NDArray], Groups]:
     """Eight groups, whose scales and minimums are 6-bit multiples of the block's."""
 
-    def decode(blocks: NDArray) -> Groups:
+    def unpack(blocks: NDArray) -> Groups:
         scales, minimums = gguf.quants.Q4_K.get_scale_min(blocks[:, 4:16])
         codes = _nibbles(blocks[:, -128:].reshape(-1, 4, GROUP)).reshape(-1, 8, GROUP)
         if bits == 5:
@@ -50,7 +50,7 @@ def _k_quant(bits: int) -> Callable[[NDArray], Groups]:
         scales, biases = _half(blocks, 0) * scales, -_half(blocks, 2) * minimums
         return codes.reshape(-1, GROUP), scales.reshape(-1, 1), biases.reshape(-1, 1)
 
-    return decode
+    return unpack
 
 
 def _q6_k(blocks: NDArray) -> Groups:
@@ -63,7 +63,7 @@ def _q6_k(blocks: NDArray) -> Groups:
 
 class Quantized(NamedTuple):
     bits: int
-    decode: Callable[[NDArray], Groups]
+    unpack: Callable[[NDArray], Groups]
 
 
 QUANTIZED = {
@@ -81,8 +81,8 @@ FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}  # NumPy has 
 
 def to_affine(rows: NDArray, type_name: str) -> tuple[NDArray, NDArray, NDArray]:
     """Rows of ggml's bytes as MLX's packed words, scales and biases."""
-    bits, decode = QUANTIZED[type_name]
+    bits, unpack = QUANTIZED[type_name]
     block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]][1]
-    codes, scales, biases = decode(rows.reshape(-1, block_bytes))
+    codes, scales, biases = unpack(rows.reshape(-1, block_bytes))
     halves = (side.astype(np.float16).reshape(len(rows), -1) for side in (scales, biases))
     return pack_codes(codes.reshape(len(rows), -1), bits), *halves  # type: ignore[return-value]

@@ -41,14 +41,11 @@ _NEXTN = {
 ROPE_FACTORS = "rope_freqs.weight"  # goes into the config
 
 
-def is_hybrid(config: Mapping[str, Any]) -> bool:
-    return "linear_num_value_heads" in config
-
-
 def mlx_name(name: str, config: Mapping[str, Any]) -> str | None:
     """None for a tensor that mlx-lm's model has no place for."""
-    hybrid = is_hybrid(config)
-    prefix, (stem, _, suffix) = "language_model." * hybrid, name.rpartition(".")
+    hybrid = "linear_num_value_heads" in config
+    prefix = "language_model." if hybrid else ""
+    stem, _, suffix = name.rpartition(".")
     if stem in _TOP and suffix == "weight":
         return f"{prefix}{_TOP[stem]}.weight"
     if not (match := re.fullmatch(r"blk\.(\d+)\.(.+)", name)):
@@ -81,7 +78,7 @@ def reordered(name: str, array: NDArray, config: Mapping[str, Any]) -> NDArray:
     return _grouped(array.T, config).T if module == "out_proj" else array
 
 
-def _grouped(values: NDArray, config: Mapping[str, Any]) -> NDArray:
+def _grouped(values: NDArray, config: Mapping[str, int]) -> NDArray:
     """llama.cpp deals value heads out to the key heads in turn. mlx-lm keeps them together."""
     keys = config["linear_num_key_heads"]
     tiled = values.reshape(config["linear_num_value_heads"] // keys, keys, -1, *values.shape[1:])

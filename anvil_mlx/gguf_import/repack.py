@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -103,11 +103,10 @@ def _repack(model: GgufModel, folder: Path) -> None:
     if size + _SPARE_DISK > free:
         cause = f"it needs {format_bytes(size)} of disk, and {format_bytes(free)} is free"
         raise OSError(errno.ENOSPC, cause)
-    widened = any(tensor.type_name == "Q6_K" for tensor in model.tensors.values())
-    log.warning(
-        "Repacking %s for the native engine, once. The copy takes %s; `anvil cache` clears it.%s",
-        model.name, format_bytes(size), " Its Q6_K tensors are widened to 8 bits." * widened,
-    )  # fmt: skip
+    notice = "Repacking %s for the native engine, once. The copy takes %s; `anvil cache` clears it."
+    if any(tensor.type_name == "Q6_K" for tensor in model.tensors.values()):
+        notice += " Its Q6_K tensors are widened to 8 bits."
+    log.warning(notice, model.name, format_bytes(size))
     with (folder / "model.safetensors").open("wb") as file:
         _write_weights(model, file)
     _write_small_files(model, folder)
@@ -119,22 +118,22 @@ def _write_small_files(model: GgufModel, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(_config(model)))
 
 
-def _config(model: GgufModel) -> dict[str, Any]:
+def _config(model: GgufModel) -> dict[str, object]:
     config = model.config | {"repacked_from": model.name, "repacked_type": model.main_type}
     if any(tensor.type_name in blocks.QUANTIZED for tensor in model.tensors.values()):
         config["quantization"] = {"group_size": blocks.GROUP, "bits": 8}  # mlx-lm infers each one's
     if factors := model.tensors.get(names.ROPE_FACTORS):  # Llama 3's, which LongRoPE can express
         listed = next(_arrays(model, factors, "rope.weight")).tolist()
-        unscaled = {"original_max_position_embeddings": config["max_position_embeddings"]}
         config["rope_scaling"] = {
             "type": "longrope",
             "long_factor": listed,
             "short_factor": listed,
-        } | unscaled
+            "original_max_position_embeddings": config["max_position_embeddings"],
+        }
     return config
 
 
-def _parts(tensor: Tensor, config: dict[str, Any]) -> list[_Part]:
+def _parts(tensor: Tensor, config: dict[str, object]) -> list[_Part]:
     if not (name := names.mlx_name(tensor.name, config)):
         return []
     *lead, columns = tensor.shape

@@ -3,9 +3,12 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..store.gguf_model import CONTROL, USER_DEFINED, GgufModel
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 
 def _split_pattern(letters: str, digits: str) -> str:
@@ -24,23 +27,16 @@ SPLITS = {
 }
 
 
-def is_known(metadata: Mapping[str, Any]) -> bool:
+def is_known(metadata: Mapping[str, object]) -> bool:
     return (
         metadata.get("tokenizer.ggml.model") == "gpt2"
         and metadata.get("tokenizer.ggml.pre") in SPLITS
     )
 
 
-def build(model: GgufModel) -> Any:
-    from tokenizers import (
-        AddedToken,
-        Regex,
-        Tokenizer,
-        decoders,
-        models,
-        pre_tokenizers,
-        processors,
-    )
+def build(model: GgufModel) -> "Tokenizer":
+    from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors
+    from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
     tokens, kind = model.metadata["tokenizer.ggml.tokens"], model.metadata["tokenizer.ggml.pre"]
     merges = [
@@ -49,12 +45,8 @@ def build(model: GgufModel) -> Any:
     ids = {token: index for index, token in enumerate(tokens)}
     merges = [pair for pair in merges if ids.keys() >= {*pair, "".join(pair)}]
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=kind == "llama-bpe"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(SPLITS[kind]), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind == "smollm"),
-        ]
-    )
+    to_bytes = ByteLevel(add_prefix_space=False, use_regex=kind == "smollm")
+    tokenizer.pre_tokenizer = Sequence([Split(Regex(SPLITS[kind]), "isolated"), to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     for token_type in CONTROL, USER_DEFINED:
         special = token_type == CONTROL

@@ -40,7 +40,7 @@ class Buffers:
 
     key_pages: Array  # uint32 (heads, capacity, words)
     value_pages: Array
-    exact_keys: Array  # 16-bit floats (heads, rows, dim): the head tokens, then the tail
+    exact_keys: Array  # 16-bit floats (heads, rows, dim): the leading tokens, then the tail
     exact_values: Array
 
     @property
@@ -55,7 +55,7 @@ class Buffers:
 
 
 def exact_shift(tail_page: int) -> int:
-    """A token past the head lies in row `position - shift` of the exact buffers."""
+    """A token after the leading ones lies in row `position - shift` of the exact buffers."""
     return tail_page * PAGE - LEADING if tail_page else 0
 
 

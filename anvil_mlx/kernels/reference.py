@@ -9,7 +9,7 @@ from ..turboquant.layout import LEADING, PAGE, PageLayout
 from ..turboquant.shaping import Shaping
 from .interface import MAX_STEP, Window, exact_shift
 
-BLOCK_PAGES = 32  # decoded at a time, which bounds the scratch at any context length
+BLOCK_PAGES = 32  # dequantized at a time, which bounds the scratch at any context length
 _MASKED = -1e30  # finite, so that a block with nothing to see gives no NaN
 
 
@@ -34,7 +34,7 @@ class ReferenceKernels:
         out = mx.array(0.0)
         for index, (keys, values, visible) in enumerate(_blocks(window)):
             if index > 1:
-                mx.eval(out, total)  # or the graph would decode every block before using any
+                mx.eval(out, total)  # or the graph would dequantize all blocks before using any
             scores = mx.where(visible, q @ keys[:, None].swapaxes(-1, -2), _MASKED)
             new_top = mx.maximum(top, scores.max(axis=-1, keepdims=True))
             weights, fade = mx.exp(scores - new_top), mx.exp(top - new_top)

@@ -1,7 +1,5 @@
 """A cache of any length with no model behind it, for self-checks and kernel benchmarks."""
 
-from typing import Any
-
 import numpy as np
 
 from ..turboquant import pages
@@ -13,10 +11,13 @@ _DISTINCT_PAGES = 13  # then they repeat: encoding 262,144 tokens in NumPy would
 _SPARE_ROWS = 2 * PAGE
 
 
-def random_window(spec: LayerSpec, tokens: int, length: int, dtype: Any, sink: float = 0) -> Window:
+def random_window(
+    spec: LayerSpec, tokens: int, length: int, dtype: object, sink: float = 0
+) -> Window:
     """Gaussian keys and values for `tokens` tokens, of which the last `length` are the queries'.
 
-    `sink` is added to every channel of the first key. `spec.balance` decides on NumPy or MLX.
+    `sink` is added to every channel of the first key. The arrays, and `dtype`, are NumPy's or
+    MLX's, as `spec.balance` is.
     """
     xp, random = namespace(spec.balance), np.random.default_rng(tokens)
     packed, tail_page = max(pages_seen_from(tokens - 1), 1), pages_seen_from(tokens - length)

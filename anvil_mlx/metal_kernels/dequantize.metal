@@ -1,10 +1,10 @@
-// Writes out one side of a layer's cache for a prefill: pages decoded, exact rows as they are.
+// Writes out one side of a layer's cache for a prefill: pages dequantized, exact rows as they are.
 // A threadgroup takes PAGE_TOKENS positions of one head, and a SIMD group one at a time.
 //   pages    (heads, capacity, words)
 //   exact    (heads, rows, DIM)
 //   balances (heads, KEY_PLANES, DIM)
 //   sizes    tokens, pages to read packed, tail_page, capacity, rows
-//   decoded  (heads, tokens, DIM), the output
+//   dequantized (heads, tokens, DIM), the output
 // SIDE is KEYS or VALUES.
 
 template <int PLANE> inline uint code_at(const device uint* page, int token, int channel) {
@@ -69,6 +69,6 @@ for (int t = int(simdgroup_index_in_threadgroup); t < PAGE_TOKENS; t += THREADS 
   const size_t out = (size_t(head) * size_t(tokens) + size_t(position)) * size_t(DIM);
   UNROLLED for (int i = 0; i < PER_LANE; i++) {
     const int channel = lane + i * SIMD_WIDTH;
-    if (channel < DIM) decoded[out + size_t(channel)] = T(clamp(x[i], -LARGEST, LARGEST));
+    if (channel < DIM) dequantized[out + size_t(channel)] = T(clamp(x[i], -LARGEST, LARGEST));
   }
 }

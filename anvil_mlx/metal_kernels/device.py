@@ -11,11 +11,11 @@ from ..turboquant.shaping import Shaping
 from .flash import Flash, Launcher
 from .sources import Kernel
 
-SCORE_BYTES = 512 * 2**20  # a prefill's scratch, beside one layer's decoded keys and values
+SCORE_BYTES = 512 * 2**20  # a prefill's scratch, beside one layer's dequantized keys and values
 SCORE_COPIES = 4  # MLX's unfused attention holds scores, masked scores, weights and the mask
 FUSED_HEAD_SIZES = 64, 80, 128  # for which it builds no scores
 _FUSED_SCORES = 2**30  # in one dispatch: macOS kills one that runs for seconds
-_WAIT_FROM_BYTES = 16 * 2**20  # of decoded keys: larger ones must not pile up across layers
+_WAIT_FROM_BYTES = 16 * 2**20  # of dequantized keys: more must not pile up across layers
 
 TYPE_NAMES = {mx.float16: "float16", mx.bfloat16: "bfloat16", mx.float32: "float32"}
 
@@ -24,7 +24,7 @@ class MetalGpu:
     busy_groups = 512
 
     def __init__(self) -> None:
-        self._compiled: dict[Kernel, Any] = {}
+        self._compiled: dict[Kernel, Any] = {}  # MLX's stubs do not say that these can be called
 
     def launcher(
         self, kernel: Kernel, groups: tuple[int, int, int], shape: tuple[int, ...], dtype: str

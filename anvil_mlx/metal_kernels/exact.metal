@@ -1,5 +1,6 @@
-// TurboFlash, first launch. A threadgroup takes one query row: it attends to the exact head and
-// tail, which gives every split a lower bound on the softmax's denominator, and rotates the query.
+// TurboFlash, first launch. A threadgroup takes one query row: it attends to the leading tokens
+// and the tail, which gives every split a lower bound on the softmax's denominator, and rotates
+// the query.
 //   queries   (query heads, length, DIM)
 //   exact_keys, exact_values  (heads, rows, DIM)
 //   balances  (heads, KEY_PLANES, DIM)

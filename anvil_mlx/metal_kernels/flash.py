@@ -30,7 +30,7 @@ class Gpu(Protocol):
 
 
 def tile_rows(dim: int, group: int, length: int) -> int:
-    """Query rows that share one decode of a page.
+    """Query rows that share one dequantization of a page.
 
     Each value is a variant to compile and check, so there is one for a single token, and one for
     any number of drafts.

@@ -1,6 +1,6 @@
 // TurboFlash, second launch: an online softmax straight on packed pages.
 // A threadgroup takes one split of one head's pages, for a tile of ROWS query rows, so a code is
-// decoded once for all of them. It goes a chunk at a time: each SIMD group scores one page, and
+// dequantized once for all of them. It goes a chunk at a time: each SIMD group scores one page, and
 // then all the threads share out the chunk's values by channel.
 //   key_pages, value_pages  (heads, capacity, words)
 //   prepared  (query heads * length, ROW_SIZE)

@@ -41,7 +41,7 @@ class Variant:
 
     def __str__(self) -> str:
         f = self.format
-        extras = ", QJL" * f.qjl + ", sinks" * self.has_sinks
+        extras = (", QJL" if f.qjl else "") + (", sinks" if self.has_sinks else "")
         return f"{f.type_k}/{f.type_v}, head size {f.dim}, group {self.group}, {self.dtype}{extras}"
 
 
@@ -57,7 +57,7 @@ def machine() -> dict[str, str]:
     return {
         "chip": str(mx.device_info().get("device_name", platform.machine())),
         "os": platform.platform(),
-        "mlx": mx.__version__,
+        "mlx": mx.__version__,  # type: ignore[attr-defined]  # not in MLX's stubs
         "kernel_source": source_key(*_SOURCES),
     }
 
@@ -98,16 +98,12 @@ def _check(variant: Variant) -> Verdict:
 def _inputs(
     variant: Variant, tokens: int, length: int
 ) -> tuple[Window, mx.array, float, mx.array | None]:
-    random, dtype, dim = (
-        np.random.default_rng(length),
-        getattr(mx, variant.dtype),
-        variant.format.dim,
-    )
+    random = np.random.default_rng(length)
+    dtype, dim = getattr(mx, variant.dtype), variant.format.dim
     balance = mx.array(random.uniform(0.5, 2, (2, dim)).astype(np.float32))
     spec = LayerSpec(variant.format, 2, balance, SPARSE_V_BUDGET, random.lognormal(size=(2, dim)))
-    window = random_window(
-        spec, tokens, length, mx.bfloat16 if dtype == mx.bfloat16 else mx.float16
-    )
+    exact_type = mx.bfloat16 if dtype == mx.bfloat16 else mx.float16
+    window = random_window(spec, tokens, length, exact_type)
     queries = mx.array(random.normal(size=(1, 2 * variant.group, length, dim))).astype(dtype)
     sinks = mx.array(random.normal(5, 1, 2 * variant.group)).astype(dtype)
     return window, queries, dim**-0.5, sinks if variant.has_sinks else None
@@ -134,11 +130,8 @@ def _extra_loss(
 ) -> float:
     """Over the reference's. Codes cannot be compared: one tie changes all that follow it."""
     shaping, exact = Shaping(*map(np.array, spec.shaping)), np.array(rows.astype(mx.float32))
-    weight = (
-        (np.array(spec.balance) * np.sqrt(np.array(spec.emphasis)))[:, None]
-        if layout.has_mean
-        else 1
-    )
+    key_weight = np.array(spec.balance) * np.sqrt(np.array(spec.emphasis))
+    weight = key_weight[:, None] if layout.has_mean else 1
     ours, reference = (
         np.linalg.norm((pages.dequantize(layout, np.array(words), shaping) - exact) * weight)
         for words in (
@@ -150,12 +143,12 @@ def _extra_loss(
 
 
 def _relative_error(got: mx.array, expected: mx.array) -> float:
-    got, expected = (np.array(x.astype(mx.float32)) for x in (got, expected))
-    return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
+    ours, reference = (np.array(x.astype(mx.float32)) for x in (got, expected))
+    return float(np.linalg.norm(ours - reference) / np.linalg.norm(reference))
 
 
 def _time_look_ups(variant: Variant) -> dict[bool, float]:
-    """Seconds for a decoding step. A stand-in for the GPU is only asked for a token effort."""
+    """Seconds for a decoding step. With no real GPU, only a small case is timed."""
     tokens, layers = (
         (_TIMED_TOKENS, _TIMED_LAYERS) if mx.metal.is_available() else (_CHECKED_TOKENS, 1)
     )

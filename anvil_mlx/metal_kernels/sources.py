@@ -4,7 +4,6 @@ import hashlib
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.resources import files
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from ..turboquant.rotation import hadamard_size, signs
 # Threads in a group, inputs, output. Some Apple GPUs refuse large groups, so none is over 256.
 SIGNATURES = {
     "encode": (256, ("rows", "balances", "metric", "sizes"), "words"),
-    "dequantize": (256, ("pages", "exact", "balances", "sizes"), "decoded"),
+    "dequantize": (256, ("pages", "exact", "balances", "sizes"), "dequantized"),
     "exact": (
         256,
         ("queries", "exact_keys", "exact_values", "balances", "sinks", "sizes", "factors"),
@@ -60,7 +59,7 @@ def kernel(file: str, page_format: PageFormat, output_type: str, **constants: in
     return Kernel(file, header, f"using namespace anvil;\n{body}", threads, inputs, output)
 
 
-def _format_constants(page_format: PageFormat) -> dict[str, Any]:
+def _format_constants(page_format: PageFormat) -> dict[str, float | np.ndarray]:
     dim, keys, values = page_format.dim, page_format.keys, page_format.values
     key, value = keys.planes[0], values.planes[0]
     residual = Plane("qjl", dim, lanes_are_tokens=True, start=key.end)
@@ -96,7 +95,7 @@ def _table(plane: Plane) -> np.ndarray:
     return np.zeros(1) if plane.is_float or plane.is_uniform else plane.levels
 
 
-def _declaration(name: str, value: Any) -> str:
+def _declaration(name: str, value: float | np.ndarray) -> str:
     if isinstance(value, np.ndarray):
         entries = ", ".join(f"{entry:.8e}f" for entry in value)
         return f"constant float {name}[{len(value)}] = {{{entries}}};\n"

@@ -5,7 +5,6 @@ import secrets
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ..errors import AnvilError
 from ..home import home, write_atomically
@@ -22,7 +21,7 @@ def _new_id() -> str:
 class Chat:
     model: str
     system: str | None = None
-    messages: list[dict[str, Any]] = field(default_factory=list)
+    messages: list[dict[str, str]] = field(default_factory=list)
     title: str = ""
     unsent: int = 0  # the first messages, which the user chose to leave out of the context
     id: str = field(default_factory=_new_id)

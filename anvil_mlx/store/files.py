@@ -41,7 +41,7 @@ _ONE_NUMBER = "num_hidden_layers", *CONTEXT_FIELDS
 _POSITIVE_FIELDS = "rope_theta", "rms_norm_eps"
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path) -> object:
     try:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -71,10 +71,6 @@ def file_stamp(file: Path) -> tuple[str, int, int, int]:
     """Changes when the file does. A copy can keep the time of modification, but not the ctime."""
     status = file.stat()
     return str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
 
 
 class ModelFiles(ABC):
@@ -134,7 +130,7 @@ class ModelFiles(ABC):
         return {token for ids in listed for token in ids if token is not None}
 
     @property
-    def sampling_defaults(self) -> dict[str, Any]:
+    def sampling_defaults(self) -> dict[str, float]:
         config = self.generation_config
         values = {name: config[key] for key, name in _SAMPLING_KEYS.items() if key in config}
         if "do_sample" in config:
@@ -153,9 +149,10 @@ class ModelFiles(ABC):
     @property
     def file_identity(self) -> str:
         """Changes when the weights do, without reading them."""
-        return _digest([file_stamp(file) for file in self.weight_files if file.exists()])
+        stamps = [file_stamp(file) for file in self.weight_files if file.exists()]
+        return hashlib.sha256(json.dumps(stamps).encode()).hexdigest()[:32]
 
-    def _check_sizes(self, config: Any) -> None:
+    def _check_sizes(self, config: object) -> None:
         if not isinstance(config, dict):
             raise AnvilError(f"In the config of {self.path}, text_config is not an object.")
         for name, most in SIZE_FIELDS.items():

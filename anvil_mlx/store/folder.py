@@ -3,7 +3,6 @@
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from ..errors import AnvilError
 from .files import SIZE_FIELDS, ModelFiles, read_json_object
@@ -14,7 +13,7 @@ _USUAL_FIELDS = SIZE_FIELDS.keys() - {"head_dim", "intermediate_size", "n_positi
 
 
 class ModelFolder(ModelFiles):
-    def _read_config(self) -> dict[str, Any]:
+    def _read_config(self) -> dict[str, object]:
         file = self.path / "config.json"
         if not file.is_file():
             raise AnvilError(f"{self.path} is not a model folder: it has no config.json.")
@@ -30,7 +29,7 @@ class ModelFolder(ModelFiles):
         return config
 
     @cached_property
-    def generation_config(self) -> dict[str, Any]:
+    def generation_config(self) -> dict[str, object]:
         file = self.path / "generation_config.json"
         return read_json_object(file) if file.exists() else {}
 
@@ -75,7 +74,7 @@ class ModelFolder(ModelFiles):
                 ) from None
 
 
-def _left_out(config: dict[str, Any], model_type: str) -> dict[str, float]:
+def _left_out(config: dict[str, object], model_type: str) -> dict[str, float]:
     """transformers has saved nested configs without the values that are their class's defaults."""
     if config.keys() >= _USUAL_FIELDS:
         return {}

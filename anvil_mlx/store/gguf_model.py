@@ -119,14 +119,14 @@ class GgufModel(ModelFiles):
         """Whether some layer keeps a state, as Mamba's, RWKV's and LFM2's do."""
         return any(re.search(r"\.(ssm|wkv|shortconv)\.", key) for key in self.metadata)
 
-    def setting(self, key: str, default: Any = _REQUIRED) -> Any:
+    def setting(self, key: str, default: object = _REQUIRED) -> Any:
         value = self.metadata.get(f"{self.architecture}.{key}", default)
         if value is _REQUIRED:
             raise AnvilError(f"{self.path} has no {self.architecture}.{key}.")
         return value
 
     @cached_property
-    def generation_config(self) -> dict[str, Any]:
+    def generation_config(self) -> dict[str, object]:
         keys = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
         keys["penalty_repeat"] = "repetition_penalty"
         found = {name: self.metadata.get(f"general.sampling.{key}") for key, name in keys.items()}
@@ -184,7 +184,7 @@ class GgufModel(ModelFiles):
                     "Pull or copy it again."
                 )
 
-    def _read_config(self) -> dict[str, Any]:
+    def _read_config(self) -> dict[str, object]:
         hybrid = self.architecture.startswith("qwen35")
         keys = _DENSE | (_HYBRID if hybrid else {})
         config = {name: self.setting(*source) for name, source in keys.items()}

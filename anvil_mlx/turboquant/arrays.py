@@ -1,13 +1,16 @@
 """The codec is written once, against the functions that NumPy and MLX share."""
 
+from types import ModuleType
 from typing import Any, TypeAlias
 
-Array: TypeAlias = Any  # a numpy.ndarray or an mlx.core.array
+# A numpy.ndarray or an mlx.core.array. The two libraries' stubs have no type in common, and mypy
+# cannot follow `namespace` from an array to its module, so this is not checked.
+Array: TypeAlias = Any
 
 FLOAT16_MAX = 65504.0
 
 
-def namespace(array: Array) -> Any:
+def namespace(array: Array) -> ModuleType:
     """The module that `array` belongs to: `numpy` or `mlx.core`."""
     return array.__array_namespace__()
 

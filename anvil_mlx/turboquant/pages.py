@@ -1,4 +1,4 @@
-"""Encoding and decoding pages, on NumPy or MLX arrays. Every kernel is checked against this."""
+"""Encoding and dequantizing pages, on NumPy or MLX. Every kernel is checked against this."""
 
 from dataclasses import dataclass
 
@@ -98,7 +98,7 @@ def _to_words(layout: PageLayout, page: PageCodes) -> Array:
 
 
 def _page_means(rows: Array, first_page: int) -> Array:
-    """Without the head tokens, whose keys are unlike all others and are never read from a page."""
+    """Without the leading tokens, whose keys are outliers and are never read from a page."""
     xp = namespace(rows)
     positions = first_page * PAGE + xp.arange(rows.shape[1] * PAGE).reshape(-1, PAGE, 1)
     counted = (positions >= LEADING).astype(xp.float32)

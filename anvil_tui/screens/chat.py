@@ -190,7 +190,7 @@ class ChatScreen(Screen[None]):
             case Content(text) | Reasoning(text):
                 self._reply.extend(text, isinstance(item, Reasoning))
             case Prefill():
-                self.status.show_reading(item)
+                self.status.show_prefill(item)
             case Loading(seconds):
                 self.status.show_loading(seconds)
             case Loaded(engine):

@@ -106,7 +106,7 @@ class Benchmarks(Vertical):
         self.series: dict[str, list[results.Timing]] = defaultdict(list)
         for index in chosen:
             for timing in self.runs[index].timings:
-                number = f"{index + 1}. " * (len(chosen) > 1)
+                number = f"{index + 1}. " if len(chosen) > 1 else ""
                 self.series[f"{number}{timing.runner} {timing.setting}"].append(timing)
         coloured = list(zip(self.series.items(), cycle(_COLOURS)))
         depths = sorted({timing.depth for timings in self.series.values() for timing in timings})

@@ -18,8 +18,8 @@ class StatusLine(Static):
         self._model, self._setup, self._ctx = visible(model), "", 0
         self._done: Done | None = None
         self._loading: tuple[float, float] | None = None  # when it began, and its likely length
-        self._reading: list[tuple[float, Prefill]] = []  # the first report and the latest
-        self._writing: tuple[float, int] | None = None  # a moment, and the tokens by then
+        self._prefill: list[tuple[float, Prefill]] = []  # the first report and the latest
+        self._decode: tuple[float, int] | None = None  # a moment, and the tokens by then
 
     def show_loading(self, seconds: float | None) -> None:
         self._loading = None if seconds is None else (time.monotonic(), seconds)
@@ -28,15 +28,15 @@ class StatusLine(Static):
         self._setup = f" · {info.engine}, {info.kernels} · {info.type_k}/{info.type_v}"
         self._ctx, self._loading = info.ctx, None
 
-    def show_reading(self, progress: Prefill) -> None:
-        self._reading[1:] = [(time.monotonic(), progress)]
+    def show_prefill(self, progress: Prefill) -> None:
+        self._prefill[1:] = [(time.monotonic(), progress)]
 
     def show_totals(self, done: Done | None) -> None:
         self._done = done
 
     def tick(self, working: Engine | None) -> None:
         if not working:
-            self._reading, self._writing = [], None
+            self._prefill, self._decode = [], None
         figures = self._load_progress() or (working and self._work(working)) or self._totals()
         if (text := f"{self._model}{self._setup}\n{figures}") != self.text:
             self.text = text
@@ -53,14 +53,14 @@ class StatusLine(Static):
     def _work(self, engine: Engine) -> str | None:
         slot, now = next(iter(engine.stats().active), None), time.monotonic()
         if slot and slot.generated_tokens:
-            self._writing = since, before = self._writing or (now, slot.generated_tokens)
+            self._decode = since, before = self._decode or (now, slot.generated_tokens)
             speed = (slot.generated_tokens - before) / (now - since) if now > since else None
             used = self._fill(slot.prompt_tokens + slot.generated_tokens)
             return f"{used} · {speed:,.0f} tok/s" if speed else used
-        if self._writing or not self._reading:
+        if self._decode or not self._prefill:
             return None
-        (began, first), (then, last) = self._reading[0], self._reading[-1]
-        line = f"Reading {bar(last.done / last.total)}{last.done:,} of {last.total:,}"
+        (began, first), (then, last) = self._prefill[0], self._prefill[-1]
+        line = f"Prefill {bar(last.done / last.total)}{last.done:,} of {last.total:,}"
         if last.done > first.done:
             left = (last.total - last.done) * (then - began) / (last.done - first.done)
             line += f" · about {_duration(left)} left"

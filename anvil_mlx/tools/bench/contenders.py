@@ -15,7 +15,7 @@ from ...store.staging import staged
 
 
 class Streaming:
-    """A contender whose `generate(tokens)` goes on for as long as it is read.
+    """A contender whose `generate(tokens)` goes on for as long as tokens are taken from it.
 
     Each repeat therefore starts a little deeper than the last, for every contender alike.
     """
@@ -23,7 +23,7 @@ class Streaming:
     runner: str
     setting: str
 
-    def generate(self, tokens: list[int]) -> Iterator[Any]:
+    def generate(self, tokens: list[int]) -> Iterator[object]:
         raise NotImplementedError
 
     def prefill(self, tokens: list[int]) -> None:
@@ -45,7 +45,7 @@ class Anvil(Streaming):
         self._tokenizer.eos_token_ids = ()  # or an answer could end before it is timed
         self.setting = f"{model.info.type_k}/{model.info.type_v}"
 
-    def generate(self, tokens: list[int]) -> Iterator[Any]:
+    def generate(self, tokens: list[int]) -> Iterator[object]:
         cache = generation.make_prompt_cache(self._model)
         return generation.stream_generate(
             self._model, self._tokenizer, tokens, -1, prompt_cache=cache
@@ -53,7 +53,7 @@ class Anvil(Streaming):
 
 
 class AnvilOnLlamaCpp:
-    """llama-server runs ahead of its reader, so each timing is a request of its own."""
+    """llama-server generates ahead of its client, so each timing is a request of its own."""
 
     runner = "anvil"
 
@@ -85,7 +85,7 @@ class MlxLm(Streaming):
         if weights:
             nn.quantize(self._model, bits=int(weights[1:]))
 
-    def generate(self, tokens: list[int]) -> Iterator[Any]:
+    def generate(self, tokens: list[int]) -> Iterator[object]:
         import mlx.core as mx
         from mlx_lm.generate import generate_step
 

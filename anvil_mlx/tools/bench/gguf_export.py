@@ -56,6 +56,7 @@ def write_model(
         with file.open("rb") as stream:  # MLX takes no path that is not UTF-8
             tensors = mx.load(stream, format="safetensors")
             mx.eval(tensors)
+        assert isinstance(tensors, dict)
         for name in list(tensors):
             tensor = np.array(tensors.pop(name).astype(mx.float32))
             if count := heads.get(name.split(".")[-2]):  # llama.cpp's RoPE pairs neighbours

@@ -54,8 +54,9 @@ class Run(BaseModel):
         return f"{self.model or 'attention alone'}, {self.setup} · {self.chip} · {self.date}"
 
     def bandwidth_share(self, timing: Timing) -> float | None:
-        known = self.bandwidth and timing.read_bytes and timing.decode
-        return timing.read_bytes * timing.decode / self.bandwidth if known else None  # type: ignore[operator]
+        if self.bandwidth and timing.read_bytes and timing.decode:
+            return timing.read_bytes * timing.decode / self.bandwidth
+        return None
 
     def save(self) -> Path:
         path = _folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}.json"
@@ -93,7 +94,8 @@ class Run(BaseModel):
                     theirs = [t for t in self.timings if (t.runner, t.depth) == (peer, own.depth)]
                     if best := max((getattr(t, work) or 0 for t in theirs), default=0):
                         ratios.append(f"{getattr(own, work) / best:.2f}× at {own.depth:,}")
-                lines += [f"Against {peer}'s best {work}: {', '.join(ratios)}."] * bool(ratios)
+                if ratios:
+                    lines.append(f"Against {peer}'s best {work}: {', '.join(ratios)}.")
         return lines
 
 
@@ -126,5 +128,5 @@ def _spread(values: list[float]) -> str:
     if not values:
         return ""
     middle = median(values)
-    spread = f" ±{(max(values) - min(values)) / 2 / middle:.0%}" * (len(values) > 1)
+    spread = f" ±{(max(values) - min(values)) / 2 / middle:.0%}" if len(values) > 1 else ""
     return f"{middle:,.{int(middle < 100)}f}{spread}"

@@ -11,7 +11,7 @@ from ...memory.budget import peak_memory
 from .results import Timing
 
 DECODED_TOKENS = 48
-_LONG_PROMPT_SECONDS = 3  # a slower prompt is read once: it is its own average
+_LONG_PROMPT_SECONDS = 3  # a slower prefill is timed only once
 _DECODE_SECONDS = 2  # a slow contender decodes fewer tokens
 
 
@@ -20,7 +20,7 @@ class Contender(Protocol):
     setting: str
 
     def prefill(self, tokens: list[int]) -> None:
-        """Read a prompt from nothing, as far as its first generated token."""
+        """Prefill a prompt into an empty cache, as far as its first generated token."""
 
     def decode(self, count: int) -> float:
         """Seconds for `count` greedy tokens after the prompt. It can be asked again."""

@@ -117,7 +117,7 @@ def _prepare(path: Path, flags: dict[str, Any], length: int) -> tuple[list[int],
     return np.resize(tokens, max(length, 16)).tolist(), model.info.kernels in ("cpu", "reference")
 
 
-def _alone(function: Callable[..., Result], *arguments: Any) -> Result:
+def _alone(function: Callable[..., Result], *arguments: object) -> Result:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
 
