@@ -4,9 +4,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from anvil_mlx.activity import Activity, live_state
 from anvil_mlx.chat.answer import Answer
@@ -19,17 +18,14 @@ from .session import Session
 _USUAL_START_SECONDS, _USUAL_BYTES_PER_SECOND = 5, 4e8  # for a model that was never loaded
 
 
-@dataclass(frozen=True)
-class Loading:
+class Loading(NamedTuple):
     expected_seconds: float
 
 
-@dataclass(frozen=True)
-class Loaded:
+class Loaded(NamedTuple):
     engine: Engine
 
 
-@dataclass(frozen=True)
 class Idle:
     """A turn is over, and saved."""
 
@@ -99,8 +95,7 @@ class Backend(logging.Handler):
         try:
             files, started = self._session.entry.files, time.monotonic()
             record = entries.Kind.LOAD_TIMES.path(files.file_identity)
-            size = sum(file.stat().st_size for file in files.weight_files)
-            expected = _USUAL_START_SECONDS + size / _USUAL_BYTES_PER_SECOND
+            expected = _USUAL_START_SECONDS + files.disk_bytes / _USUAL_BYTES_PER_SECOND
             if last := entries.find(record):
                 expected = last.notes["seconds"]
             self._news.put(Loading(expected))

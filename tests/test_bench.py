@@ -83,7 +83,7 @@ def test_the_fallback_is_timed_too(smollm_gguf):
 
 
 def test_attention_alone_needs_no_model():
-    text = succeeds("bench", "--kernels-only", "--depths", "1k").stdout
+    text = succeeds("bench", "--kernels-only", "--depths", "1k", "--repeats", 1).stdout
     assert "Sparse V on" in text and "Sparse V off" in text
 
 

@@ -196,18 +196,8 @@ def test_many_threads_agree_with_one_and_end_with_their_model(tiny):
 def test_older_cpus(target, cpu, features):
     env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     check = f"from anvil_mlx.cpu_kernels.target import TARGET; assert TARGET == {target!r}"
-    subprocess.run([sys.executable, "-c", check], env=env, check=True)
     chosen = "turbo4-turbo3 or turbo3-turbo6 or turbo8-f16 or mistral or changes3 or changes5"
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        __file__,
-        "-k",
-        chosen,
-    ]
+    script = f"{check}; import pytest; pytest.console_main()"
+    command = [sys.executable, "-c", script, "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert "6 passed" in result.stdout, result.stdout
+    assert "6 passed" in result.stdout, result.stdout + result.stderr

@@ -216,8 +216,8 @@ def test_deleting_a_chat_deletes_its_cached_prompts(tiny, anvil_home):
         return any(tokens in f.read_bytes() for f in anvil_home.rglob("*") if f.is_file())
 
     def say(session, text):
-        list(reply := session.ask(text))
-        session.record(reply)
+        list(session.ask(text))
+        session.end_answer()
 
     with closing(open_engine(tiny(), ModelOptions())) as engine:
         session = Session(Entry("tiny", str(tiny()), flags={"max_tokens": 2}), [])

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from anvil_mlx import AnvilError
+from anvil_mlx.options import ModelOptions
 from anvil_mlx.store import catalog, registry
 
 from .support.command import ANVIL, anvil, refusal, report, succeeds
@@ -148,6 +149,18 @@ def test_a_damaged_entry_is_never_overwritten_and_can_be_removed(own_model, anvi
     assert file.read_bytes() == damage
     succeeds("rm", "bad")
     assert registry.names() == ["good"]
+
+
+def test_resolving_puts_flags_over_saved_ones_and_saves_none(hub, monkeypatch):
+    hub.serve_this_process(monkeypatch)
+    assert catalog.metadata("acme/Tiny-Chat", {"ctx": 64}).options.ctx == 64  # not yet on disk
+    assert catalog.resolve("acme/Tiny-Chat", {"qjl": True}).options.qjl  # pulled on first use
+    registry.save_flags("tiny-chat", saved := {"ctx": 100, "type_k": "q8_0", "temp": 0.5})
+    entry = catalog.resolve("tiny", {"preset": "max", "ctx": 200})
+    assert entry.flags == {"ctx": 200, "temp": 0.5, "preset": "max"}
+    assert entry.options == ModelOptions(ctx=200, preset="max")
+    assert (entry.display_name, entry.files.config["model_type"]) == ("tiny-chat", "llama")
+    assert registry.get("tiny-chat").flags == saved
 
 
 def test_an_entry_saved_by_a_windows_editor_opens(own_model, anvil_home):

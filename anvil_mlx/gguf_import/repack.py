@@ -47,10 +47,8 @@ def why_not_native(model: GgufModel) -> str | None:
     if model.architecture not in NATIVE_ARCHITECTURES:
         return f"its architecture, {model.architecture}, is not one that the native engine reads"
     if not tokenizer.is_known(model.metadata):
-        kind = "/".join(
-            str(model.metadata.get(f"tokenizer.ggml.{key}")) for key in ("model", "pre")
-        )
-        return f"its tokenizer, {kind}, is not one that the native engine reads"
+        kind, pre = (model.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
+        return f"its tokenizer, {kind}/{pre}, is not one that the native engine reads"
     if any("hadamard" in key for key in model.metadata):
         return "its weights are rotated"
     for tensor in model.tensors.values():
@@ -189,9 +187,7 @@ def _arrays(model: GgufModel, tensor: Tensor, name: str) -> Iterator[NDArray]:
             for p in parts
         ]
         for first in range(0, rows, step := _SLICE_BYTES // row_bytes + 1):
-            raw = np.fromfile(file, np.uint8, min(step, rows - first) * row_bytes).reshape(
-                -1, row_bytes
-            )
+            raw = np.fromfile(file, (np.uint8, row_bytes), min(step, rows - first))
             for array, piece in zip(arrays, blocks.to_affine(raw, tensor.type_name), strict=True):
                 array[first : first + step] = piece
         yield from arrays

@@ -80,8 +80,8 @@ def metadata(model: str, flags: Mapping[str, object] | None = None) -> Metadata:
     except NotOnDiskError as absent:
         from .hub import repos
 
-        remote = repos.remote(*absent.source)
-        return Metadata(remote.files, build(ModelOptions, flags or {}), remote.weights_bytes)
+        files, weights_bytes = repos.remote(*absent.source)
+        return Metadata(files, build(ModelOptions, flags or {}), weights_bytes)
     return Metadata(entry.files, entry.options)
 
 

@@ -67,6 +67,10 @@ def read_each(
     return items, damaged
 
 
+def damaged_model(file: Path, how: str) -> AnvilError:
+    return AnvilError(f"{file} is {how}. Pull or copy the model again.")
+
+
 def file_stamp(file: Path) -> tuple[str, int, int, int]:
     """Changes when the file does. A copy can keep the time of modification, but not the ctime."""
     status = file.stat()
@@ -103,7 +107,8 @@ class ModelFiles(ABC):
     def config(self) -> dict[str, Any]:
         config = self._read_config()
         for level in config, config.get("text_config") or {}:
-            self._check_sizes(level)
+            if problem := _size_problem(level):
+                raise AnvilError(f"In the config of {self.path}, {problem}.")
         return config
 
     @property
@@ -152,27 +157,20 @@ class ModelFiles(ABC):
         stamps = [file_stamp(file) for file in self.weight_files if file.exists()]
         return hashlib.sha256(json.dumps(stamps).encode()).hexdigest()[:32]
 
-    def _check_sizes(self, config: object) -> None:
-        if not isinstance(config, dict):
-            raise AnvilError(f"In the config of {self.path}, text_config is not an object.")
-        for name, most in SIZE_FIELDS.items():
-            value = config.get(name)
-            per_layer = isinstance(value, list) and name not in _ONE_NUMBER
-            if not (value is None or per_layer or (type(value) is int and 0 < value <= most)):
-                raise AnvilError(
-                    f"In the config of {self.path}, {name} is {value!r}. "
-                    f"It must be a whole number from 1 to {most}."
-                )
-        for name in (name for name in _POSITIVE_FIELDS if config.get(name) is not None):
-            values = config[name] if isinstance(config[name], list) else [config[name]]
-            if not all(type(value) in (int, float) and 0 < value < math.inf for value in values):
-                raise AnvilError(
-                    f"In the config of {self.path}, {name} is {config[name]!r}. "
-                    "It must be a number above 0."
-                )
-        heads, kv_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
-        if type(heads) is int and type(kv_heads) is int and heads % kv_heads:
-            raise AnvilError(
-                f"In the config of {self.path}, num_key_value_heads ({kv_heads}) does not divide "
-                f"num_attention_heads ({heads})."
-            )
+
+def _size_problem(config: object) -> str | None:
+    if not isinstance(config, dict):
+        return "text_config is not an object"
+    for name, most in SIZE_FIELDS.items():
+        value = config.get(name)
+        per_layer = isinstance(value, list) and name not in _ONE_NUMBER
+        if not (value is None or per_layer or (type(value) is int and 0 < value <= most)):
+            return f"{name} is {value!r}. It must be a whole number from 1 to {most}"
+    for name in (name for name in _POSITIVE_FIELDS if config.get(name) is not None):
+        values = config[name] if isinstance(config[name], list) else [config[name]]
+        if not all(type(value) in (int, float) and 0 < value < math.inf for value in values):
+            return f"{name} is {config[name]!r}. It must be a number above 0"
+    heads, kv_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
+    if type(heads) is int and type(kv_heads) is int and heads % kv_heads:
+        return f"num_key_value_heads ({kv_heads}) does not divide num_attention_heads ({heads})"
+    return None

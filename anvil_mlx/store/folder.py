@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..errors import AnvilError
-from .files import SIZE_FIELDS, ModelFiles, read_json_object
+from .files import SIZE_FIELDS, ModelFiles, damaged_model, read_json_object
 
 WEIGHT_FILES = "model*.safetensors"
 _DEFAULTED_FIELDS = *SIZE_FIELDS, "sliding_window", "rms_norm_eps"
@@ -35,9 +35,7 @@ class ModelFolder(ModelFiles):
 
     @property
     def weight_files(self) -> list[Path]:
-        any_case = (
-            file for file in self.path.glob("*") if fnmatch(file.name.lower(), WEIGHT_FILES)
-        )
+        any_case = (f for f in self.path.glob("*") if fnmatch(f.name.lower(), WEIGHT_FILES))
         return sorted(self.path.glob(WEIGHT_FILES)) or sorted(any_case)
 
     @property
@@ -58,20 +56,16 @@ class ModelFolder(ModelFiles):
         # Some conversions keep the index of the original's shards beside their own single file.
         if index.exists() and not (self.path / "model.safetensors").exists():
             if not isinstance(shards := read_json_object(index).get("weight_map", {}), dict):
-                raise AnvilError(f"{index} is damaged. Pull or copy the model again.")
+                raise damaged_model(index, "damaged")
             for name in sorted(set(map(str, shards.values()))):
                 if Path(name).match(WEIGHT_FILES) and not (self.path / name).exists():
-                    raise AnvilError(
-                        f"{self.path / name} is missing. Pull or copy the model again."
-                    )
+                    raise damaged_model(self.path / name, "missing")
         for file in self.weight_files:
             try:
                 with safe_open(file, "numpy"):
                     pass
             except (SafetensorError, FileNotFoundError) as error:
-                raise AnvilError(
-                    f"{file} is truncated or damaged ({error}). Pull or copy the model again."
-                ) from None
+                raise damaged_model(file, f"truncated or damaged ({error})") from None
 
 
 def _left_out(config: dict[str, object], model_type: str) -> dict[str, float]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..errors import AnvilError
-from .files import ModelFiles
+from .files import ModelFiles, damaged_model
 from .gguf_header import Header, Tensor, read_header
 
 # llama.cpp's names for the architectures that the native engine can read, and mlx-lm's.
@@ -82,11 +82,17 @@ def shard_names(name: str) -> list[str]:
     return [_SHARD.sub(f"-{i:05}-of-{count:05}", name) for i in range(1, count + 1)]
 
 
+def _open_local(file: Path) -> IO[bytes]:
+    if not file.exists():
+        raise damaged_model(file, "missing")
+    return file.open("rb")
+
+
 class GgufModel(ModelFiles):
-    def __init__(self, path: Path, opener: Callable[[Path], IO[bytes]] | None = None) -> None:
+    def __init__(self, path: Path, opener: Callable[[Path], IO[bytes]] = _open_local) -> None:
         """`opener` reads files that are not on this machine."""
         super().__init__(path.with_name(shard_names(path.name)[0]))
-        self._open = opener or self._open_local
+        self._open = opener
 
     @property
     def weight_files(self) -> list[Path]:
@@ -226,9 +232,3 @@ class GgufModel(ModelFiles):
 
     def _listed_vocabulary(self) -> int:
         return len(self._tokens) or self.setting("vocab_size")
-
-    @staticmethod
-    def _open_local(file: Path) -> IO[bytes]:
-        if not file.exists():
-            raise AnvilError(f"{file} is missing. Pull or copy the model again.")
-        return file.open("rb")

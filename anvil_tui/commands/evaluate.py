@@ -62,9 +62,8 @@ def evaluate(
         asked = {flags.get("preset", "/".join(given)): flags}
     else:
         turbo_keys = [name for name, (type_k, _) in PRESETS.items() if type_k.startswith("turbo")]
-        asked = {
-            name: flags | {"preset": name} for name in (turbo_keys if flags.get("qjl") else PRESETS)
-        }
+        presets = turbo_keys if flags.get("qjl") else list(PRESETS)
+        asked = {name: flags | {"preset": name} for name in presets}
     settings = {
         name: cache_settings(loaded.structure, build(ModelOptions, f)) for name, f in asked.items()
     }

@@ -21,6 +21,7 @@ _VERDICTS = {
     "turboquant+": "it fits only with a compressed cache",
     "too large": "it does not fit",
 }
+_FIT_COLUMNS = "TOTAL", "OF BUDGET", "MAX CTX", "VERDICT"
 
 
 @takes_flags(ModelOptions)
@@ -46,42 +47,28 @@ def fit(
         _show(model, fit(model, **flags))
 
 
-def _share(plan: "Fit") -> str:
+def _fit_cells(plan: "Fit") -> tuple[str, ...]:
     share = plan.total_bytes / plan.budget_bytes
-    return f"{bar(share, 12)}{share:4.0%}"
+    of_budget = f"{bar(share, 12)}{share:4.0%}"
+    return format_bytes(plan.total_bytes), of_budget, f"{plan.max_ctx:,}", plan.verdict
 
 
 def _show(model: str, report: "FitReport") -> None:
     print_text(f"{model} at {report.ctx:,} tokens, with {report.type_k}/{report.type_v}\n")
     layers = ", ".join(f"{count} {kind}" for kind, count in report.layers.items())
-    rows = [
+    kv_note = f"fp16: {format_bytes(report.kv_bytes_f16)}; layers: {layers}"
+    uses = [
         ("weights", report.weights_bytes, ""),
-        (
-            "KV cache",
-            report.kv_bytes,
-            f"fp16: {format_bytes(report.kv_bytes_f16)}; layers: {layers}",
-        ),
+        ("KV cache", report.kv_bytes, kv_note),
         ("recurrent state", report.state_bytes, ""),
         ("scratch", report.scratch_bytes, "a prefill's peak, with the program's own memory"),
         ("total", report.total_bytes, ""),
         ("budget", report.budget_bytes, report.budget_source),
     ]
-    print_table((), [(name, f"{format_bytes(size):>9}", note) for name, size, note in rows if size])
+    print_table((), [(name, f"{format_bytes(size):>9}", note) for name, size, note in uses if size])
     print()
-    print_table(
-        ("PRESET", "KV CACHE", "TOTAL", "OF BUDGET", "MAX CTX", "VERDICT"),
-        [
-            (
-                name,
-                format_bytes(p.kv_bytes),
-                format_bytes(p.total_bytes),
-                _share(p),
-                f"{p.max_ctx:,}",
-                p.verdict,
-            )
-            for name, p in report.presets.items()
-        ],
-    )
+    rows = [(name, format_bytes(p.kv_bytes), *_fit_cells(p)) for name, p in report.presets.items()]
+    print_table(("PRESET", "KV CACHE", *_FIT_COLUMNS), rows)
     print(f"\n{report.verdict}: {_VERDICTS[report.verdict]}. Largest context: {report.max_ctx:,}.")
     for note in report.notes:
         print_text(note)
@@ -104,18 +91,6 @@ def _rank(flags: Flags, as_json: bool) -> None:
     if as_json:
         print_json([{"name": name} | asdict(report) for name, report in ranked])
     else:
-        print_table(
-            ("NAME", "CTX", "TOTAL", "OF BUDGET", "MAX CTX", "VERDICT"),
-            [
-                (
-                    name,
-                    f"{r.ctx:,}",
-                    format_bytes(r.total_bytes),
-                    _share(r),
-                    f"{r.max_ctx:,}",
-                    r.verdict,
-                )
-                for name, r in ranked
-            ],
-        )
+        rows = [(name, f"{report.ctx:,}", *_fit_cells(report)) for name, report in ranked]
+        print_table(("NAME", "CTX", *_FIT_COLUMNS), rows)
     raise typer.Exit(0 if len(reports) == len(registry.names()) else 1)

@@ -65,18 +65,14 @@ class Live(VerticalScroll):
             f"{'slots':<10}{len(busy)} of {model['slots']} busy, {model['queued']} queued",
         ]
         for slot in busy:
-            form = "read {prefilled_tokens:,} of {prompt_tokens:,}, wrote {generated_tokens:,}"
+            form = "prefill {prefilled_tokens:,} of {prompt_tokens:,}, decode {generated_tokens:,}"
             lines.append(" " * 10 + form.format(**slot))
         sparse = "not counted" if skipped is None else f"{skipped:.0%} of value pages skipped"
         return "\n".join([*lines, f"{'Sparse V':<10}{sparse}"])
 
 
 def _totals(totals: dict[str, int]) -> str:
-    hits = "{prefix_hits:,} hits in {requests:,} requests, {cached_tokens:,} tokens".format(
-        **totals
-    )
-    drafted = totals["drafted"]
-    drafts = (
-        f"{totals['accepted'] / drafted:.0%} of {drafted:,} accepted" if drafted else "none yet"
-    )
-    return f"{'prefixes':<10}{hits}\n{'drafts':<10}{drafts}"
+    hits = "{prefix_hits:,} hits in {requests:,} requests, {cached_tokens:,} tokens"
+    accepted, drafted = totals["accepted"], totals["drafted"]
+    drafts = f"{accepted / drafted:.0%} of {drafted:,} accepted" if drafted else "none yet"
+    return f"{'prefixes':<10}{hits.format(**totals)}\n{'drafts':<10}{drafts}"

@@ -3,7 +3,7 @@
 import io
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING
 
 from ...errors import AnvilError
 from .. import open_files
@@ -35,11 +35,6 @@ _NEEDED = (
 )
 
 
-class Remote(NamedTuple):
-    files: ModelFiles
-    weights_bytes: int
-
-
 def cached(repo: str, quant: str | None = None, revision: str | None = None) -> Path | None:
     """The model's folder or file, if the cache holds all of it. Makes no request."""
     folder = cache.repo_folder(repo)
@@ -66,8 +61,8 @@ def download(repo: str, quant: str | None = None, revision: str | None = None) -
     return _model_path(downloader.snapshot, [file.name for file in files])
 
 
-def remote(repo: str, quant: str | None = None) -> Remote:
-    """A model's metadata: its config.json, or the start of its GGUF files."""
+def remote(repo: str, quant: str | None = None) -> tuple[ModelFiles, int]:
+    """A model's metadata (its config.json, or its GGUF headers), and the bytes of its weights."""
     files = {file.name: file for file in _listing(repo, quant, None)}
     model: ModelFiles
     if is_gguf(first := next(iter(files))):
@@ -83,7 +78,7 @@ def remote(repo: str, quant: str | None = None) -> Remote:
     else:
         raise AnvilError(f"{repo} is not a model that Anvil reads: it has no config.json.")
     _ = model.config
-    return Remote(model, sum(file.size for file in files.values() if _is_weights(file.name)))
+    return model, sum(file.size for file in files.values() if _is_weights(file.name))
 
 
 class _RemoteFile(io.RawIOBase):

@@ -98,9 +98,8 @@ class Suite:
         if model.info.engine == "native":
             timings = self._time(partial(Anvil, model, tokenizer), tokens, np.inf)
         else:
-            timings = self._time(
-                partial(AnvilOnLlamaCpp, model.engine, files.end_tokens), tokens, np.inf
-            )
+            make = partial(AnvilOnLlamaCpp, model.engine, files.end_tokens)
+            timings = self._time(make, tokens, np.inf)
             model.engine.close()
         if not any("expert" in key and size for key, size in files.text_config.items()):
             types = {"type_k": model.info.type_k, "type_v": model.info.type_v}
