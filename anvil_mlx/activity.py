@@ -23,7 +23,7 @@ class Activity:
         self.recent.append({"first_token_seconds": first_token_seconds, **speeds})
 
 
-def in_effect(engine: Engine) -> dict[str, Any]:
+def in_effect(engine: Engine) -> dict[str, object]:
     return {name: getattr(engine.info, name) for name in _IN_EFFECT}
 
 

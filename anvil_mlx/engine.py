@@ -10,11 +10,11 @@ from .options import Sampling
 
 
 class ToolParser(NamedTuple):
-    """One of mlx-lm's, for a format of tool calls that the chat layer does not know."""
+    """One of mlx-lm's parsers, for a format of tool calls that the chat layer does not know."""
 
     start: str
     end: str
-    parse: Callable[[str, Any], Any]
+    parse: Callable[[str, list[dict[str, object]]], object]  # (text, tools) to a call or a list
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class EngineInfo:
     start_tokens: Sequence[int]  # what the tokenizer puts before plain text
     special_tokens: Mapping[str, str]  # the names that templates use, such as bos_token
     control_tokens: Sequence[str]  # text that only a template may turn into its token
-    sampling_defaults: Mapping[str, Any]
+    sampling_defaults: Mapping[str, object]
     tool_parser: ToolParser | None = None
     ranks: int = 1  # the processes that each hold a part of the model
 
@@ -45,9 +45,9 @@ class Request:
     max_tokens: int | None = None  # None: until the context is full
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives to report beside each token
-    schema: Mapping[str, Any] | None = None  # the answer is JSON that obeys it
-    boundaries: Sequence[int] = ()  # lengths at which a later prompt may part from this one
-    chat: str = ""  # the id of the saved chat that it is a turn of: its cached prompts go with that
+    schema: Mapping[str, object] | None = None  # the answer is JSON that obeys it
+    boundaries: Sequence[int] = ()  # lengths at which a later prompt may diverge from this one
+    chat: str = ""  # a saved chat's id, so that deleting the chat deletes its cached prompts
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,6 @@ class EngineError(RuntimeError):
 
 
 def first_problem(error: "ValidationError") -> str:
-    """Of all that pydantic found, the one that lies deepest; of those, an unknown key."""
+    """The most deeply nested of pydantic's errors. An unknown key wins a tie."""
     first = max(error.errors(), key=lambda p: (len(p["loc"]), p["type"] == "extra_forbidden"))
     return f"{'.'.join(map(str, first['loc'])) or 'the whole'}: {first['msg']}"

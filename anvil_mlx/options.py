@@ -5,6 +5,7 @@ import math
 import re
 import shlex
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -13,14 +14,15 @@ from .cache_types import PRESETS, TYPE_BITS
 from .errors import OptionError
 from .home import user_path
 
-Parser = Callable[[Any], Any]  # takes what a user typed or passed; raises ValueError
 Group = TypeVar("Group")
+Value = TypeVar("Value")
+Parser = Callable[[object], Value]  # takes what a user typed or passed; raises ValueError
 
 _BYTE_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
-def choice(*values: str) -> Parser:
-    def parse(value: Any) -> str:
+def choice(*values: str) -> Parser[str]:
+    def parse(value: object) -> str:
         if str(value).lower() not in values:
             raise ValueError(f"choose from {', '.join(values)}")
         return str(value).lower()
@@ -28,28 +30,31 @@ def choice(*values: str) -> Parser:
     return parse
 
 
-def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Parser:
-    def parse(value: Any) -> Any:
-        try:
-            parsed = kind(str(value))
-        except ValueError:
-            parsed = math.nan
-        if not (low <= parsed <= high and abs(parsed) < math.inf):
-            span = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
-            raise ValueError(f"give a {'whole ' * (kind is int)}number {span}")
-        return parsed
+@dataclass(frozen=True)
+class Number:
+    """A parser of a finite number in a range. The server checks requests by the same ranges."""
 
-    return parse
+    kind: type[int] | type[float]
+    low: float
+    high: float = math.inf
+
+    def __call__(self, value: object) -> float:
+        kind, low, high = self.kind, self.low, self.high
+        with suppress(ValueError):
+            if low <= (parsed := kind(str(value))) <= high and parsed < math.inf:
+                return parsed
+        span = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
+        raise ValueError(f"give a {'whole number' if kind is int else 'number'} {span}")
 
 
-def token_count(value: Any) -> int:
+def token_count(value: object) -> int:
     match = re.fullmatch(r"(\d{1,10})([km]?)", str(value).strip().lower())
     if not match or not int(match[1]):
         raise ValueError("give a number of tokens, such as 8192 or 32k")
     return int(match[1]) * 1024 ** _BYTE_UNITS[match[2]]
 
 
-def byte_count(value: Any) -> int:
+def byte_count(value: object) -> int:
     """GB and GiB are both 2**30, which is how memory is sold: a 24 GB Mac has 24 GiB."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", str(value).strip().lower())
     if not match or (size := int(float(match[1]) * 1024 ** _BYTE_UNITS[match[2]])) < 1024:
@@ -57,13 +62,13 @@ def byte_count(value: Any) -> int:
     return size
 
 
-def size_or_off(value: Any) -> int:
+def size_or_off(value: object) -> int:
     if value is True:
         return ModelOptions.disk_cache
     return 0 if str(value).lower() in ("off", "0", "false") else byte_count(value)
 
 
-def draft_choice(value: Any) -> str:
+def draft_choice(value: object) -> str:
     word = str(value)
     if word.lower() in ("auto", "off", "lookup", "mtp"):
         return word.lower()
@@ -71,7 +76,7 @@ def draft_choice(value: Any) -> str:
     return str(path.absolute()) if path.name != word and path.exists() else word
 
 
-def file_path(value: Any) -> str:
+def file_path(value: object) -> str:
     """A saved path must not depend on the folder that it was typed in."""
     if not isinstance(value, str | Path):
         raise ValueError("give a path")
@@ -79,13 +84,13 @@ def file_path(value: Any) -> str:
     return str(path.absolute() if path.is_file() else value)
 
 
-def switch(value: Any) -> bool:
+def switch(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError("give true or false")
     return value
 
 
-def text(value: Any) -> str:
+def text(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError("give text")
     try:  # Python keeps the bytes of an argument that it could not decode as surrogates
@@ -94,14 +99,14 @@ def text(value: Any) -> str:
         raise ValueError("give text that is UTF-8") from None
 
 
-def command_line(value: Any) -> str:
+def command_line(value: object) -> str:
     if not isinstance(value, str):  # it need not be UTF-8, since it may hold paths
         raise ValueError("give text")
     shlex.split(value)  # for its ValueError
     return value
 
 
-def texts(value: Any) -> tuple[str, ...]:
+def texts(value: object) -> tuple[str, ...]:
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, list | tuple) or not all(items):
         raise ValueError("give text that is not empty")
@@ -109,17 +114,18 @@ def texts(value: Any) -> tuple[str, ...]:
 
 
 class Option(NamedTuple):
-    parse: Parser
+    parse: Parser[object]
     metavar: str
     help: str
     aliases: tuple[str, ...]
 
 
-def option(default: Any, parse: Parser, metavar: str, help: str, *aliases: str) -> Any:
+def option(default: Value, parse: Parser[object], metavar: str, help: str, *aliases: str) -> Value:
     return field(default=default, metadata={"option": Option(parse, metavar, help, aliases)})
 
 
 _CACHE_TYPE = choice(*TYPE_BITS)
+_PRESET = choice("auto", *PRESETS)
 
 
 @dataclass(frozen=True)
@@ -138,7 +144,7 @@ class ModelOptions:
         None, _CACHE_TYPE, "TYPE", "Cache type of values.", "--cache-type-v"
     )
     preset: str = option(
-        "auto", choice("auto", *PRESETS), "NAME",
+        "auto", _PRESET, "NAME",
         "Both cache types: auto (default), "
         + ", ".join(f"{name} ({k}/{v})" for name, (k, v) in PRESETS.items()) + ".",
     )  # fmt: skip
@@ -162,7 +168,7 @@ class ModelOptions:
         "auto (default), metal, cpu or reference.",
     )  # fmt: skip
     threads: int | None = option(
-        None, number(int, 1, 512), "N", "CPU threads. Default: every core."
+        None, Number(int, 1, 512), "N", "CPU threads. Default: every core."
     )
     memory: int | None = option(
         None, byte_count, "SIZE", "The memory budget, such as 16GB. Default: what is available."
@@ -206,24 +212,24 @@ class ModelOptions:
 class Sampling:
     """How tokens are drawn. These defaults are greedy; a model's own defaults replace them."""
 
-    temp: float = option(0.0, number(float, 0), "T", "Temperature; 0 is greedy.", "--temperature")
+    temp: float = option(0.0, Number(float, 0), "T", "Temperature; 0 is greedy.", "--temperature")
     top_p: float = option(
-        1.0, number(float, 0, 1), "P", "Keep the likeliest tokens up to this mass."
+        1.0, Number(float, 0, 1), "P", "Keep the likeliest tokens up to this mass."
     )
-    top_k: int = option(0, number(int, 0), "K", "Keep this many tokens; 0 keeps all.")
+    top_k: int = option(0, Number(int, 0), "K", "Keep this many tokens; 0 keeps all.")
     min_p: float = option(
-        0.0, number(float, 0, 1), "P", "Drop tokens under this share of the best."
+        0.0, Number(float, 0, 1), "P", "Drop tokens under this share of the best."
     )
-    seed: int | None = option(None, number(int, 0), "N", "Makes sampling repeatable.")
+    seed: int | None = option(None, Number(int, 0), "N", "Makes sampling repeatable.")
     repetition_penalty: float = option(
-        1.0, number(float, 0.01, 100), "X", "Divides the logits of the last 64 tokens.",
+        1.0, Number(float, 0.01, 100), "X", "Divides the logits of the last 64 tokens.",
         "--repeat-penalty",
     )  # fmt: skip
     presence_penalty: float = option(
-        0.0, number(float, -2, 2), "X", "Lowers the logit of a token already in the answer."
+        0.0, Number(float, -2, 2), "X", "Lowers the logit of a token already in the answer."
     )
     frequency_penalty: float = option(
-        0.0, number(float, -2, 2), "X", "The same, for each time that it is in the answer."
+        0.0, Number(float, -2, 2), "X", "The same, for each time that it is in the answer."
     )
 
 
@@ -251,15 +257,15 @@ def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def parse_options(given: Mapping[str, Any], *groups: type) -> dict[str, Any]:
+def parse_options(given: Mapping[str, object], *groups: type) -> dict[str, Any]:
     """Checked values for the options that were given. None stands for "not given"."""
     values = {name: value for name, value in given.items() if value is not None}
-    presets = {_parse("preset", values, options_of(ModelOptions)["preset"].parse)}
+    preset = _parse("preset", values, _PRESET)
+    presets = {preset} if preset else set()
     if _parse("turboquant", values, switch):
         presets.add("recommended")
     if _parse("kv_quant", values, choice("tq")):
         presets.add("max")
-    presets.discard(None)
     if len(presets) > 1:
         raise OptionError(
             f"The presets {' and '.join(sorted(presets))} were both given. Choose one."
@@ -275,7 +281,7 @@ def parse_options(given: Mapping[str, Any], *groups: type) -> dict[str, Any]:
     return {name: _parse(name, values, known[name].parse) for name in list(values)}
 
 
-def _parse(name: str, values: dict[str, Any], parse: Parser) -> Any:
+def _parse(name: str, values: dict[str, object], parse: Parser[Value]) -> Value | None:
     """Takes `name` out of `values`."""
     value = values.pop(name, None)
     try:
@@ -285,17 +291,17 @@ def _parse(name: str, values: dict[str, Any], parse: Parser) -> Any:
         raise OptionError(f"{flag_name(name)} cannot be {shown}: {error}.") from None
 
 
-def overlay(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def overlay(saved: Mapping[str, Value], given: Mapping[str, Value]) -> dict[str, Value]:
     """A flag beats a saved flag. A preset is both cache types, so it beats saved types too."""
     replaced = ("type_k", "type_v") if "preset" in given else ()
     return {name: value for name, value in saved.items() if name not in replaced} | dict(given)
 
 
-def values_of(group: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are one group's. A model's saved flags are of every group."""
+def values_of(group: type, values: Mapping[str, Value]) -> dict[str, Value]:
+    """The values that belong to `group`. A model's saved flags mix all the groups."""
     return {name: values[name] for name in options_of(group) if name in values}
 
 
-def build(group: type[Group], values: Mapping[str, Any]) -> Group:
+def build(group: type[Group], values: Mapping[str, object]) -> Group:
     """One group's options from parsed values, which may hold those of others too."""
     return group(**values_of(group, values))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from anvil_mlx import AnvilError, ContextOverflowError
 from anvil_mlx.chat.conversation import Conversation
 from anvil_mlx.chat.events import Content, Finished
-from anvil_mlx.chat.stops import Scanner
+from anvil_mlx.chat.stops import StopScanner
 from anvil_mlx.chat.template import ChatTemplate
 from anvil_mlx.decoding.sampling import Sampler
 from anvil_mlx.engine import Prefill, Request, Text
@@ -84,15 +84,14 @@ def test_stop_strings(tiny, stop, expected, tokens):
     st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
 )
 def test_the_scanner_finds_what_a_search_of_the_whole_text_finds(pieces, markers):
-    text, scanner, out = "".join(pieces), Scanner(markers), ""
+    text, scanner, out = "".join(pieces), StopScanner(markers), ""
     hits = [(text.find(m) + len(m), text.find(m)) for m in markers if m in text]
     for piece in pieces:
-        before, marker = scanner.feed(piece)
-        out += before
-        if marker:
+        out += scanner.feed(piece)
+        if scanner.found:
             break
     else:
-        out += scanner.flush()
+        out += scanner.feed("", last=True)
     assert out == (text[: min(hits)[1]] if hits else text)
 
 

@@ -90,7 +90,7 @@ def test_any_listed_device_is_planned_as_what_it_is(model, tmp_path, started, ba
     server = fake_server(tmp_path, backend)
     engine = routing.open_engine(model, ModelOptions(llama_server=server))
     assert (engine.info.kernels, engine.info.type_v) == (backend, "q8_0")
-    budget = engine.launch.plan.budget
+    budget = engine.config.plan.budget
     assert (budget.bytes >> 20 if "GPU" in budget.source else None) == free
     unused = ModelOptions(llama_server=server, llama_args="--device none")
     assert routing.open_engine(model, unused).info.kernels == "cpu"

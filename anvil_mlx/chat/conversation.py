@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ..engine import Engine
 from .answer import Answer
@@ -12,7 +11,7 @@ from .template import ChatTemplate
 
 
 class Conversation:
-    def __init__(self, engine: Engine, flags: Mapping[str, Any]) -> None:
+    def __init__(self, engine: Engine, flags: Mapping[str, object]) -> None:
         self.engine = engine
         self._params = params_from(flags)
         self._template = ChatTemplate(engine)
@@ -25,6 +24,6 @@ class Conversation:
         chat: str = "",
     ) -> Answer:
         """`chat` is the id of the saved chat, if there is one."""
-        first = [{"role": "system", "content": system}] if system else []
-        messages = [*first, *earlier, {"role": "user", "content": question}]
+        first: list[Message] = [{"role": "system", "content": system}] if system else []
+        messages: list[Message] = [*first, *earlier, {"role": "user", "content": question}]
         return Answer.to_chat(self._template, messages, replace(self._params, chat=chat))

@@ -5,7 +5,6 @@ Engines enforce only JSON, so after its own opening marker every model writes su
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from ..errors import AnvilError
 from .events import Arguments, ToolCall
@@ -18,7 +17,7 @@ from .tool_schemas import well_formed
 _MORE_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "const", "enum", "minProperties"}
 
 
-def call_schema(params: GenerationParams) -> dict[str, Any]:
+def call_schema(params: GenerationParams) -> dict[str, object]:
     """The schema of {"name": ..., "arguments": {...}}, for the tools that may be called."""
     tools = [tool for tool in params.tools if params.tool_name in (None, tool.name)]
     if not tools:
@@ -42,7 +41,7 @@ def call_schema(params: GenerationParams) -> dict[str, Any]:
 
 
 def parse_forced_call(reader: Reader, emit: Emit, tools: Sequence[Tool]) -> Parsing[None]:
-    """What obeys `call_schema`. No text in it is a marker."""
+    """Parses JSON that obeys `call_schema`. A marker inside it is only text."""
     yield from reader.gather('"name"')
     yield from reader.gather('"')
     name: list[str] = []
@@ -53,7 +52,7 @@ def parse_forced_call(reader: Reader, emit: Emit, tools: Sequence[Tool]) -> Pars
     yield from reader.gather()
 
 
-def _arguments_schema(tool: Tool, place: str) -> dict[str, Any]:
+def _arguments_schema(tool: Tool, place: str) -> dict[str, object]:
     schema = well_formed(tool.parameters, place)
     for key in "$id", "$schema":  # they belong to a root, and would change what "#" refers to
         schema.pop(key, None)

@@ -1,17 +1,22 @@
-"""Brings the messages that clients send into a shape that any chat template takes.
-
-A message is a dict, as templates want: role, content (text), and for an assistant perhaps
-reasoning_content and tool_calls, whose arguments are a dict.
-"""
+"""Brings the messages that clients send into a shape that any chat template takes."""
 
 import json
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from .tool_formats import Tool
 
-Message = dict[str, Any]
+
+class Message(TypedDict):
+    """A plain dict, as templates want."""
+
+    role: str
+    content: str
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, object]]]  # as OpenAI's, but the arguments are a dict
+    tool_call_id: NotRequired[str]
+
 
 # What this module writes into messages.
 OWN_MARKERS = [
@@ -58,7 +63,7 @@ def tidy(messages: Sequence[Message], has_system_role: bool = True) -> list[Mess
 
 def teach_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
     """For a template that knows no tools: declarations, calls and results as plain text."""
-    taught = []
+    taught: list[Message] = []
     for message in messages:
         content = message["content"]
         if message["role"] == "tool":
@@ -66,11 +71,11 @@ def teach_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Mess
                 {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
             )
             continue
+        plain = message.copy()
         calls = [
             f"<tool_call>\n{_json(call['function'])}\n</tool_call>"
-            for call in message.get("tool_calls", ())
+            for call in plain.pop("tool_calls", ())
         ]
-        plain = {key: value for key, value in message.items() if key != "tool_calls"}
         taught.append(plain | {"content": "\n".join(filter(None, [content, *calls]))})
     if tools:
         first_turn = next(
@@ -82,5 +87,5 @@ def teach_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Mess
     return taught
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -1,40 +1,47 @@
 """What a caller can ask of an answer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
 
-from ..options import ChatOptions, build
+from ..engine import EngineInfo, Request
+from ..options import ChatOptions, Sampling, build
 from .tool_formats import Tool
 
 
 @dataclass(frozen=True)
 class GenerationParams:
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # over the model's defaults
+    """A field that `Request` also has goes to the engine. The rest are for the chat layer."""
+
+    sampling: Mapping[str, object] = field(default_factory=dict)  # over the model's defaults
     max_tokens: int | None = None
     stop: Sequence[str] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None
-    schema: Mapping[str, Any] | None = None
+    schema: Mapping[str, object] | None = None
     tools: Sequence[Tool] = ()
     tool_choice: str = "auto"  # auto, none or required
     tool_name: str | None = None  # the one that is required
     one_call: bool = False
     think: bool | None = None
     reasoning_budget: int | None = None  # tokens
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    variables: Mapping[str, object] = field(default_factory=dict)  # for the template
     opening: str = ""  # the answer's first words, which the caller has written
-    chat: str = ""  # as in `Request`
+    chat: str = ""
 
     @property
-    def template_variables(self) -> dict[str, Any]:
+    def template_variables(self) -> dict[str, object]:
         """An answer whose first words are given has no room for reasoning before them."""
         no_room = self.tool_choice == "required" or self.opening or self.reasoning_budget == 0
         think = False if no_room else self.think
         return {**({} if think is None else {"enable_thinking": think}), **self.variables}
 
+    def request(self, tokens: Sequence[int], info: EngineInfo) -> Request:
+        shared = {f.name: getattr(self, f.name) for f in fields(Request) if hasattr(self, f.name)}
+        shared["sampling"] = build(Sampling, {**info.sampling_defaults, **self.sampling})
+        return Request(tokens, **shared)
 
-def params_from(flags: Mapping[str, Any]) -> GenerationParams:
+
+def params_from(flags: Mapping[str, object]) -> GenerationParams:
     """`flags` are parsed sampling and chat options."""
     options = build(ChatOptions, flags)
     return GenerationParams(

@@ -13,8 +13,13 @@ class ReasoningMarks(NamedTuple):
     end: str
     direct: str = ""  # opens an answer that has no reasoning
 
+    @property
+    def closing(self) -> str:
+        """What Anvil writes to end a reasoning block for the model."""
+        return f"\n{self.end}\n\n"
 
-# By something that the family's templates hold.
+
+# Each key is text by which a family's chat templates can be recognised.
 _REASONING_MARKS = {
     "<|channel>thought": ReasoningMarks("<|channel>thought", "<channel|>"),
     "<|channel|>analysis": ReasoningMarks(
@@ -74,7 +79,8 @@ class ReplyParser:
             if found != tool_format.start and not (
                 yield from reader.until(*calls, sink=self._trimmed(Content))
             ):
-                self._pieces += [Content(self._space)] * bool(self._space)
+                if self._space:
+                    self._emit(Content(self._space))
                 return
             found = None
             yield from tool_format.parse(reader, self._emit, tools)

@@ -1,9 +1,9 @@
-"""Lets a parser of streamed text read as if it had it all: as a generator that yields to wait."""
+"""Text that is still arriving, for parsers. Each is a generator that yields to wait for more."""
 
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
-from .stops import partial_start
+from .stops import split_at_marker
 
 Result = TypeVar("Result")
 Parsing: TypeAlias = Generator[None, None, Result]
@@ -17,24 +17,15 @@ class Reader:
     def until(self, *markers: str, sink: Callable[[str], None]) -> Parsing[str | None]:
         """Pass text on as it comes, up to the first marker. Returns it, or None at the end."""
         while True:
-            text = self.unread
-            found = [(at, -len(m), m) for m in markers if (at := text.find(m)) >= 0]
-            held = (
-                len(text)
-                if self.ended
-                else min((partial_start(text, m) for m in markers), default=len(text))
-            )
-            start, _, marker = min(found, default=(len(text), 0, ""))
-            if start >= held:  # an earlier or longer marker may be on its way
-                start, marker = held, ""
-            self.unread = text[start + len(marker) :]
-            if start:
-                sink(text[:start])
+            text, marker, self.unread = split_at_marker(self.unread, markers, self.ended)
+            if text:
+                sink(text)
             if marker or self.ended:
-                return marker or None
+                return marker
             yield
 
     def gather(self, *markers: str) -> Parsing[tuple[str, str | None]]:
+        """(all the text before the first marker, that marker or None at the end)"""
         pieces: list[str] = []
         marker = yield from self.until(*markers, sink=pieces.append)
         return "".join(pieces), marker

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextvars import ContextVar
 from functools import lru_cache, wraps
-from typing import Any
 
 from jinja2 import Template, nodes, pass_context
 from jinja2.runtime import Context
@@ -46,7 +45,7 @@ class _Budget:
 _budget: ContextVar[_Budget] = ContextVar("budget")
 
 
-def render(source: str, variables: Mapping[str, Any], seconds: float, characters: int) -> str:
+def render(source: str, variables: Mapping[str, object], seconds: float, characters: int) -> str:
     """`characters` bounds the output, and each text or list on the way to it."""
     token = _budget.set(_Budget(seconds, characters))
     try:
@@ -74,7 +73,7 @@ def _compile(source: str) -> Template:
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["+", "*", "**", "%"])
 
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+    def call_binop(self, context: Context, operator: str, left: object, right: object) -> object:
         if operator in ("*", "**") and isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length()
             if (bits * right if operator == "**" else bits) > _LARGEST_INTEGER_BITS:
@@ -83,7 +82,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             _budget.get().check(_result_size(operator, [left, right]))
         return _checked(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(
+        self, context: Context, function: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
         method = getattr(function, "__wrapped__", function)  # Jinja wraps `str.format`
         if isinstance(text := getattr(method, "__self__", None), str):
             args = tuple(map(_as_list, args))
@@ -115,11 +116,11 @@ class _AddChecks(NodeTransformer):
         return nodes.Filter(node, "checked", [], [], None, None, lineno=node.lineno)
 
 
-def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _limited(name: str, function: Callable[..., object]) -> Callable[..., object]:
     own = int(hasattr(function, "jinja_pass_arg"))  # Jinja's own argument comes first
 
     @wraps(function)
-    def limited(*args: Any, **kwargs: Any) -> Any:
+    def limited(*args: object, **kwargs: object) -> object:
         args = tuple(map(_as_list, args)) if name == "join" else args
         _budget.get().check(_result_size(name, [*args[own:], *kwargs.values()]))
         return _checked(function(*args, **kwargs))
@@ -127,16 +128,16 @@ def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return limited
 
 
-def _as_list(value: Any) -> Any:
+def _as_list(value: object) -> object:
     return list(value) if isinstance(value, Iterator) else value
 
 
-def _checked(value: Any) -> Any:
+def _checked(value: object) -> object:
     _budget.get().check(len(value) if isinstance(value, str | list | tuple) else 0)
     return value
 
 
-def _result_size(operation: str, operands: list[Any]) -> int:
+def _result_size(operation: str, operands: list[object]) -> int:
     """Roughly, for the operations that can build something huge in one step. Otherwise 0."""
     match operation, operands:
         case ("*", [Sized() as items, int(times)]) | ("*", [int(times), Sized() as items]):

@@ -6,37 +6,20 @@ from dataclasses import replace
 from ..engine import Done, Event, Generation, Text
 
 
-class Scanner:
-    """Finds the first of some markers in text that arrives in pieces.
+def split_at_marker(text: str, markers: Sequence[str], last: bool) -> tuple[str, str | None, str]:
+    """(the text before the first marker, that marker, the rest), for text that is still arriving.
 
-    It holds back only what could be the start of one, so its work does not grow with the text.
+    The first marker is the first to be complete, so it does not matter how the text was split.
+    With none, the rest is what could be the start of one, unless this is the `last` of the text.
     """
-
-    def __init__(self, markers: Sequence[str]) -> None:
-        self._markers = markers
-        self._held = ""
-
-    def feed(self, piece: str) -> tuple[str, str | None]:
-        """(text that is before any marker, the marker if one was found).
-
-        What follows a marker is held, for `flush` or the next `feed`.
-        """
-        text = self._held + piece
-        found = [(at + len(m), at, m) for m in self._markers if (at := text.find(m)) >= 0]
-        if found:
-            end, start, marker = min(found)  # the first to be complete, however text was split
-            self._held = text[end:]
-            return text[:start], marker
-        safe = min((partial_start(text, marker) for marker in self._markers), default=len(text))
-        self._held = text[safe:]
-        return text[:safe], None
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+    if found := [(at + len(m), at, m) for m in markers if (at := text.find(m)) >= 0]:
+        end, start, marker = min(found)
+        return text[:start], marker, text[end:]
+    safe = len(text) if last or not markers else min(_partial_start(text, m) for m in markers)
+    return text[:safe], None, text[safe:]
 
 
-def partial_start(text: str, marker: str) -> int:
+def _partial_start(text: str, marker: str) -> int:
     """Where the longest end of `text` that could go on to be `marker` starts."""
     at = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
     while at >= 0 and not marker.startswith(text[at:]):
@@ -44,22 +27,33 @@ def partial_start(text: str, marker: str) -> int:
     return len(text) if at < 0 else at
 
 
+class StopScanner:
+    """Lets text through until a stop string, which is then `found`. Feed it nothing after that."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.found: str | None = None
+
+    def feed(self, piece: str, last: bool = False) -> str:
+        text, self.found, self._held = split_at_marker(self._held + piece, self._stops, last)
+        return text
+
+
 def until_stop(generation: Generation, stops: Sequence[str]) -> Generator[Event]:
     """The generation's events, ended before the first stop string."""
     if not stops:
         yield from generation
         return
-    scanner, tokens, stopped = Scanner(stops), 0, False
+    scanner, tokens = StopScanner(stops), 0
     for event in generation:
-        if isinstance(event, Done) and stopped:
+        if isinstance(event, Done) and scanner.found:
             yield replace(event, finish_reason="stop", generated_tokens=tokens)
         elif not isinstance(event, Text):
             yield event
-        elif not stopped:
+        elif not scanner.found:
             tokens += 1
-            text, marker = scanner.feed(event.text)
-            if stopped := marker is not None:
+            text = scanner.feed(event.text, last=bool(event.finish_reason))
+            if scanner.found:
                 generation.cancel()
-                yield replace(event, text=text, finish_reason="stop")
-            else:
-                yield replace(event, text=text + scanner.flush() if event.finish_reason else text)
+                event = replace(event, finish_reason="stop")
+            yield replace(event, text=text)

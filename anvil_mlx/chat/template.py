@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..engine import Engine
 from ..errors import AnvilError, ContextOverflowError
@@ -16,7 +16,7 @@ from .tokenizing import GrowingText, refuse_if_far_too_long
 from .tool_formats import HERMES, Tool, own_tool_format
 from .tool_schemas import well_formed
 
-_PROBE = [{"role": "user", "content": "Hello"}]
+_PROBE: list[Message] = [{"role": "user", "content": "Hello"}]
 _LEAST_SECONDS, _MOST_SECONDS = 2.0, 120.0  # that a template is given
 _TOKENS_PER_MESSAGE = 5  # a guess, for a conversation that is too long to count
 _TAGS = 2_000_000  # each is flagged, even in text that the template leaves out
@@ -65,7 +65,7 @@ class ChatTemplate:
         self,
         messages: Sequence[Message],
         tools: Sequence[Tool] = (),
-        variables: Mapping[str, Any] | None = None,
+        variables: Mapping[str, object] | None = None,
         limit: int | None = None,
     ) -> Prompt:
         """The prompt for the assistant's next turn. `variables` go to the template.
@@ -104,14 +104,14 @@ class ChatTemplate:
 
     def render(
         self,
-        messages: list[Any],
-        variables: dict[str, Any] | None = None,
+        messages: Sequence[Message],
+        variables: Mapping[str, object] | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
         from . import sandbox  # Jinja is slow to import
 
         # Merged in this order, no variable can replace the messages.
-        arguments: dict[str, Any] = {"tools": None, "documents": None}
+        arguments: dict[str, object] = {"tools": None, "documents": None}
         arguments |= {**self.engine.info.special_tokens, **(variables or {})}
         arguments |= {
             "messages": list(map(_with_thinking, messages)),
@@ -129,7 +129,7 @@ class ChatTemplate:
         self,
         messages: Sequence[Message],
         tools: Sequence[Tool],
-        variables: Mapping[str, Any],
+        variables: Mapping[str, object],
         limit: int,
     ) -> str:
         """Text is flagged first, so that the markers that Anvil then adds are not."""
@@ -148,7 +148,7 @@ class ChatTemplate:
         for control in self._own_controls:  # to this model it means something else
             for message in messages:
                 message["content"] = message["content"].replace(control, flag(control))
-        return self.render(messages, dict(variables))
+        return self.render(messages, variables)
 
     def _flagged_message(self, message: Message) -> Message:
         if message["role"] != "assistant" or message.get("reasoning_content"):
@@ -178,14 +178,14 @@ class ChatTemplate:
             yield json.dumps(vars(tool), ensure_ascii=False)
 
 
-def _with_thinking(message: Any) -> Any:
+def _with_thinking(message: Message) -> Mapping[str, object]:
     """gpt-oss's template reads reasoning under that name."""
-    if isinstance(message, dict) and "reasoning_content" in message:
-        return {"thinking": message["reasoning_content"]} | message
+    if "reasoning_content" in message:
+        return {"thinking": message["reasoning_content"], **message}
     return message
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _texts(value: object) -> Iterator[str]:
     """One for each thing in JSON-like `value`: its text, or an empty one."""
     left = [value]
     while left:

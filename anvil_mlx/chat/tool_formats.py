@@ -18,16 +18,16 @@ Emit = Callable[[Piece], None]
 class Tool:
     name: str
     description: str
-    parameters: Mapping[str, Any]  # a JSON schema
+    parameters: Mapping[str, object]  # a JSON schema
 
-    def declaration(self) -> dict[str, Any]:
+    def declaration(self) -> dict[str, object]:
         return {"type": "function", "function": dict(vars(self))}
 
 
 class ToolFormat(NamedTuple):
     start: str
     parse: Callable[[Reader, Emit, Sequence[Tool]], Parsing[None]]  # from just after `start`
-    opening: str  # what is put in the model's mouth to force a call
+    opening: str  # added to the prompt to force a call
 
 
 def _escaped(text: str) -> str:
@@ -44,11 +44,12 @@ def _as_json(text: str) -> str:
 
 
 def _emit_whole(call: Any, emit: Emit) -> None:
+    """`call` is whatever a model wrote. If it is no call, this raises before it emits anything."""
     arguments = call.get("arguments", call.get("parameters")) or {}
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    pieces = ToolCall(call["name"] + ""), Arguments(json.dumps({**arguments}, ensure_ascii=False))
-    for piece in pieces:
-        emit(piece)
+    text = json.dumps({**arguments}, ensure_ascii=False)
+    emit(ToolCall(call["name"] + ""))  # a TypeError unless the name is text
+    emit(Arguments(text))
 
 
 def _parse_hermes(reader: Reader, emit: Emit, tools: Sequence[Tool]) -> Parsing[None]:
@@ -98,6 +99,13 @@ def stream_json_string(reader: Reader, write: Callable[[str], None]) -> Parsing[
             return
 
 
+def _stream_as_string(reader: Reader, emit: Emit, *ends: str) -> Parsing[None]:
+    """Plain text up to one of `ends`, written as a JSON string."""
+    emit(Arguments('"'))
+    yield from reader.until(*ends, sink=lambda text: emit(Arguments(_escaped(text))))
+    emit(Arguments('"'))
+
+
 def _parse_qwen_xml(reader: Reader, emit: Emit, tools: Sequence[Tool]) -> Parsing[None]:
     """<tool_call><function=f><parameter=x>\\nvalue\\n</parameter></function></tool_call>"""
     if not (yield from reader.take("<function=", after_space=True)):
@@ -115,15 +123,13 @@ def _parse_qwen_xml(reader: Reader, emit: Emit, tools: Sequence[Tool]) -> Parsin
         separator, ends = ", ", ("\n</parameter>", "</parameter>")
         yield from reader.take("\n")
         if _is_string(schemas.get(key)):
-            emit(Arguments('"'))
-            yield from reader.until(*ends, sink=lambda text: emit(Arguments(_escaped(text))))
-            emit(Arguments('"'))
+            yield from _stream_as_string(reader, emit, *ends)
         else:
             emit(Arguments(_as_json((yield from reader.gather(*ends))[0])))
     emit(Arguments("}"))
 
 
-def _is_string(schema: Any) -> bool:
+def _is_string(schema: object) -> bool:
     """Also one that may be null: "007" must never become a number."""
     if not isinstance(schema, Mapping):
         return False
@@ -141,13 +147,11 @@ def _parse_gemma(reader: Reader, emit: Emit, tools: Sequence[Tool]) -> Parsing[N
     emit(Arguments("{"))
     closers, at_key = ["}"], True
     while closers and mark not in (end, None):
-        bare, mark = yield from reader.gather(quote, end, *"{}[],", *":" * at_key)
+        bare, mark = yield from reader.gather(quote, end, *("{}[],:" if at_key else "{}[],"))
         if bare.strip():
             emit(Arguments(f'"{_escaped(bare.strip())}"' if at_key else _as_json(bare.strip())))
         if mark == quote:
-            emit(Arguments('"'))
-            yield from reader.until(quote, sink=lambda text: emit(Arguments(_escaped(text))))
-            emit(Arguments('"'))
+            yield from _stream_as_string(reader, emit, quote)
         elif mark not in (end, None):
             emit(Arguments(mark))
             closers += {"{": "}", "[": "]"}.get(mark, "")

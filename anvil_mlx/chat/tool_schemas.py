@@ -16,7 +16,7 @@ _NUMBERS = {"minimum", "maximum", "multipleOf"} | {
 }
 
 
-def well_formed(schema: Any, root: str = "#") -> Any:
+def well_formed(schema: object, root: str = "#") -> Any:
     """Without the keywords whose value is null or of the wrong type, which constrain nothing.
 
     References are rewritten for a schema that will be at `root` in a larger one.
@@ -37,7 +37,7 @@ def well_formed(schema: Any, root: str = "#") -> Any:
     return kept
 
 
-def _is_valid(key: str, value: Any) -> bool:
+def _is_valid(key: str, value: object) -> bool:
     if key in _SCHEMA_BY_NAME:
         return isinstance(value, Mapping)
     if key in _SCHEMA_LISTS or key == "enum":

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -38,7 +37,7 @@ _TRIAL_BYTES = 512
 _CLOSING_FIRST = b'}]",0' + bytes(range(33, 256)) + b" "
 
 
-def compile_schema(schema: Mapping[str, Any]) -> str:
+def compile_schema(schema: Mapping[str, object]) -> str:
     """Refuses a schema that cannot be enforced, as far as that shows without a model."""
     text = json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
     if len(text) > MAX_SCHEMA_BYTES:
@@ -65,7 +64,7 @@ def _tried_grammar(schema: str) -> str:
 class Constraint:
     """One answer's place in its schema."""
 
-    def __init__(self, tokenizer: LLTokenizer, schema: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: LLTokenizer, schema: Mapping[str, object]) -> None:
         self._matcher = _matcher(tokenizer, compile_schema(schema))
         self._vocabulary = tokenizer.vocab_size
         self.allowed()  # the first is the slowest, and this is still the request's own thread
@@ -108,7 +107,7 @@ def _refusal(cause: str) -> AnvilError:
     return AnvilError(f"The JSON schema cannot be enforced: {cause}")
 
 
-def _check_complexity(schema: Mapping[str, Any]) -> None:
+def _check_complexity(schema: Mapping[str, object]) -> None:
     properties = patterns = 0
     depths: dict[str, int] = {}  # of each reference. A chain of them follows none twice.
     for node, depth, is_literal in _objects(schema):
@@ -125,9 +124,9 @@ def _check_complexity(schema: Mapping[str, Any]) -> None:
         raise _refusal("it has too many references.")
 
 
-def _objects(schema: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], int, bool]]:
+def _objects(schema: Mapping[str, object]) -> Iterator[tuple[Mapping[str, object], int, bool]]:
     """Each object in it, with its depth, and whether it is part of a `const` or an `enum`."""
-    left: list[tuple[Any, int, bool]] = [(schema, 1, False)]
+    left: list[tuple[Mapping[str, object] | list[object], int, bool]] = [(schema, 1, False)]
     while left:
         node, depth, is_literal = left.pop()
         if not isinstance(node, list):
@@ -137,5 +136,5 @@ def _objects(schema: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], int
                 left.append((item, depth + 1, is_literal or key in ("const", "enum")))
 
 
-def _length(value: Any) -> int:
+def _length(value: object) -> int:
     return len(value) if isinstance(value, dict | list) else 0

@@ -2,7 +2,6 @@
 
 import codecs
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -21,6 +20,7 @@ from ..engine import (
     Request,
     Slot,
     Text,
+    TokenTimer,
     answer_limit,
 )
 from ..errors import EngineError
@@ -35,12 +35,12 @@ if TYPE_CHECKING:
 
 Mask: TypeAlias = "NDArray[np.bool_]"  # (vocabulary,): the tokens that may come next
 
-_PARTING_SECONDS = 1  # that a reader waits for its work to stop
+_JOIN_SECONDS = 1  # how long a consumer that leaves waits for the task's thread
 
 
 @dataclass(frozen=True)
-class Launch:
-    """All that was decided about a load."""
+class EngineConfig:
+    """How a model is loaded: settled before llama.cpp starts."""
 
     info: EngineInfo
     vocabulary: Vocabulary
@@ -57,8 +57,8 @@ class Drawn(NamedTuple):
     logprobs: Sequence[tuple[int, float]]
 
 
-class Run:
-    """One request. It is a `Generation`.
+class Task:
+    """One request while it waits for a slot or runs in one. It is a `Generation`.
 
     The work is on a thread of its own, so a reader that pauses or leaves never holds a slot.
     """
@@ -70,10 +70,14 @@ class Run:
         self.constraint = constraint
         self.cancelled = False
         self.interrupt: Callable[[], None] = lambda: None  # wakes the work from a blocking call
-        self.read = self.generated = self.drafted = self.accepted = 0
+        self.prefilled = self.drafted = self.accepted = 0
         self._engine = engine
         self._news: SimpleQueue[Prefill | Text | BaseException | None] = SimpleQueue()
-        self._started = self._first = self._last = 0.0  # the last two are times of tokens
+        self._timer = TokenTimer()
+
+    @property
+    def generated(self) -> int:
+        return self._timer.tokens
 
     @property
     def cells(self) -> int:
@@ -99,39 +103,36 @@ class Run:
                 yield event
         finally:
             self.cancel()
-            if worker is not threading.current_thread():  # where the collector may close this
-                worker.join(_PARTING_SECONDS)
+            if worker is not threading.current_thread():  # the garbage collector may run there
+                worker.join(_JOIN_SECONDS)
         yield self._done(reason or "cancelled", cached or 0, delivered)
 
     def _work(self) -> None:
         try:
             with self._engine.turn(self), closing(self._engine.events(self)) as events:
-                self._started = time.perf_counter()
+                self._timer = TokenTimer()  # the wait for a slot is not prefill
                 while not self.cancelled and (event := next(events, None)):
                     if isinstance(event, Prefill):
-                        self.read = event.done
+                        self.prefilled = event.done
                     else:
-                        self.generated, self._last = self.generated + 1, time.perf_counter()
-                        self._first = self._first or self._last
+                        self._timer.tick()
                     self._news.put(event)
         except BaseException as error:
             self._news.put(None if self.cancelled else error)
         self._news.put(None)
 
     def _done(self, reason: str, cached: int, generated: int) -> Done:
-        launch, length = self._engine.launch, len(self.request.tokens) + generated
-        reading = (self._first or time.perf_counter()) - self._started
-        writing = self._last - self._first
-        cache_bytes = launch.plan.sizes(length).kv
+        config, length = self._engine.config, len(self.request.tokens) + generated
+        cache_bytes = config.plan.sizes(length).kv
         return Done(
             finish_reason=reason,
             prompt_tokens=len(self.request.tokens),
             cached_tokens=cached,
             generated_tokens=generated,
-            prefill_tps=(self.read - cached) / reading,
-            decode_tps=(self.generated - 1) / writing if writing > 0 else 0.0,
+            prefill_tps=self._timer.prefill_tps(self.prefilled - cached),
+            decode_tps=self._timer.decode_tps,
             cache_bytes=cache_bytes,
-            cache_bytes_f16=launch.f16_plan.sizes(length).kv,
+            cache_bytes_f16=config.f16_plan.sizes(length).kv,
             cache_bytes_by_rank=[cache_bytes],
             drafted=self.drafted,
             accepted=self.accepted,
@@ -139,16 +140,16 @@ class Run:
 
 
 class LlamaCppEngine(ABC):
-    def __init__(self, launch: Launch) -> None:
-        self.launch, self.info, self.vocabulary = launch, launch.info, launch.vocabulary
-        self._waiting: list[Run] = []
-        self._active: list[Run] = []
+    def __init__(self, config: EngineConfig) -> None:
+        self.config, self.info, self.vocabulary = config, config.info, config.vocabulary
+        self._waiting: list[Task] = []
+        self._active: list[Task] = []
         self._changed = threading.Condition()
         self._closed = False
 
     @abstractmethod
-    def events(self, run: Run) -> Generator[Prefill | Text]:
-        """Closing it ends the work."""
+    def events(self, task: Task) -> Generator[Prefill | Text]:
+        """Runs the task in llama.cpp. Closing the generator ends the work."""
 
     @abstractmethod
     def _tokenize(self, text: str, control: bool) -> list[int]: ...
@@ -163,68 +164,68 @@ class LlamaCppEngine(ABC):
     def detokenize(self, tokens: Sequence[int]) -> str:
         return self.vocabulary.decode(tokens)
 
-    def generate(self, request: Request) -> Run:
+    def generate(self, request: Request) -> Task:
         if request.schema is None:
-            return Run(self, request, None)
+            return Task(self, request, None)
         from ..decoding.grammar import Constraint
 
         constraint = Constraint(self.vocabulary.guidance, request.schema)
         constraint.allowed()  # some schemas fail only here
-        return Run(self, request, constraint)
+        return Task(self, request, constraint)
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            for run in self._waiting + self._active:
-                run.cancel()
+            for task in self._waiting + self._active:
+                task.cancel()
             self._changed.wait_for(lambda: not self._active)
         self._unload()
 
     def stats(self) -> EngineStats:
-        sizes = self.launch.plan.sizes(self.launch.cells)  # llama.cpp takes it all at the start
+        sizes = self.config.plan.sizes(self.config.cells)  # llama.cpp takes it all at the start
         return EngineStats(
             healthy=True,  # a server that has died is started again by the next request
-            slots=self.launch.slots,
-            active=[Slot(len(r.request.tokens), r.read, r.generated) for r in list(self._active)],
+            slots=self.config.slots,
+            active=[Slot(len(t.request.tokens), t.prefilled, t.generated) for t in self._active[:]],
             queued=len(self._waiting),
             weights_bytes=sizes.weights,
-            cache_bytes=sizes.kv + sizes.state * self.launch.slots,
+            cache_bytes=sizes.kv + sizes.state * self.config.slots,
             prefix_bytes=0,
-            budget_bytes=self.launch.plan.budget.bytes,
+            budget_bytes=self.config.plan.budget.bytes,
         )
 
     @contextmanager
-    def turn(self, run: Run) -> Iterator[None]:
+    def turn(self, task: Task) -> Iterator[None]:
         """Waits for a slot, and for room for the whole answer: llama.cpp cannot suspend one."""
 
         def may_start() -> bool:
-            room = self.launch.cells - sum(other.cells for other in self._active)
+            room = self.config.cells - sum(other.cells for other in self._active)
             return (
-                run is self._waiting[0]
-                and len(self._active) < self.launch.slots
-                and run.cells <= room
+                task is self._waiting[0]
+                and len(self._active) < self.config.slots
+                and task.cells <= room
             )
 
         with self._changed:
             self._check_open()
-            self._waiting.append(run)
-            while not (run.cancelled or may_start()):
+            self._waiting.append(task)
+            while not (task.cancelled or may_start()):
                 self._changed.wait(0.1)  # a cancel comes with no notice
-            self._waiting.remove(run)
-            self._active.append(run)
+            self._waiting.remove(task)
+            self._active.append(task)
             self._changed.notify_all()
         try:
             yield
         finally:
             with self._changed:
-                self._active.remove(run)
+                self._active.remove(task)
                 self._changed.notify_all()
 
-    def _token_by_token(self, run: Run, draw: Callable[["Mask | None"], Drawn]) -> Iterator[Text]:
+    def _token_by_token(self, task: Task, draw: Callable[["Mask | None"], Drawn]) -> Iterator[Text]:
         """An answer of which `draw` makes each token."""
-        piece, constraint = self.vocabulary.piece, run.constraint
+        piece, constraint = self.vocabulary.piece, task.constraint
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        for count in range(1, run.limit + 1):
+        for count in range(1, task.limit + 1):
             token, ends, logprobs = draw(constraint.allowed() if constraint else None)
             if constraint:
                 constraint.advance(token)
@@ -232,7 +233,7 @@ class LlamaCppEngine(ABC):
             yield Text(
                 "" if ends else decoder.decode(piece(token)),
                 token,
-                "stop" if ends else "length" if count == run.limit else None,
+                "stop" if ends else "length" if count == task.limit else None,
                 logprobs=[Logprob(piece(i), logprob) for i, logprob in logprobs],
             )
             if ends:

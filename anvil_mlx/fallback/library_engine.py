@@ -9,7 +9,7 @@ import numpy as np
 from ..decoding.sampling import Sampler, top_logprobs
 from ..engine import Prefill, Text
 from ..errors import AnvilError, EngineError
-from .engine import Drawn, Launch, LlamaCppEngine, Mask, Run
+from .engine import Drawn, EngineConfig, LlamaCppEngine, Mask, Task
 
 
 class _FileName(str):
@@ -20,16 +20,16 @@ class _FileName(str):
 
 
 class LibraryEngine(LlamaCppEngine):
-    def __init__(self, launch: Launch, path: Path) -> None:
-        super().__init__(launch)
-        info = launch.info
+    def __init__(self, config: EngineConfig, path: Path) -> None:
+        super().__init__(config)
+        info = config.info
         try:
             self._llama = llama_cpp.Llama(
                 _FileName(path),
                 n_ctx=info.ctx,
                 n_gpu_layers=-1,
-                n_threads=launch.threads,
-                n_threads_batch=launch.threads,
+                n_threads=config.threads,
+                n_threads_batch=config.threads,
                 flash_attn=True,
                 swa_full=False,  # or a sliding window would take a whole context's memory
                 type_k=getattr(llama_cpp, f"GGML_TYPE_{info.type_k.upper()}"),
@@ -42,18 +42,18 @@ class LibraryEngine(LlamaCppEngine):
             ) from None
         self._vocab = llama_cpp.llama_model_get_vocab(self._llama.model)
 
-    def events(self, run: Run) -> Generator[Prefill | Text]:
-        request, llama = run.request, self._llama
+    def events(self, task: Task) -> Generator[Prefill | Text]:
+        request, llama = task.request, self._llama
         yield Prefill(self._keep_prefix(request.tokens), len(request.tokens))
         while llama.n_tokens < len(request.tokens):
-            self._read(request.tokens[llama.n_tokens : llama.n_tokens + llama.n_batch])
+            self._evaluate(request.tokens[llama.n_tokens : llama.n_tokens + llama.n_batch])
             yield Prefill(llama.n_tokens, len(request.tokens))
 
         sampler = Sampler(request.sampling, request.tokens, request.logit_bias)
         answer: list[int] = []
 
         def draw(allowed: "Mask | None") -> Drawn:
-            self._read(answer[-1:])
+            self._evaluate(answer[-1:])
             logits = np.ctypeslib.as_array(
                 llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),)
             )
@@ -64,7 +64,7 @@ class LibraryEngine(LlamaCppEngine):
             ends = llama_cpp.llama_vocab_is_eog(self._vocab, token)
             return Drawn(token, ends, top_logprobs(logits, token, request.logprobs))
 
-        yield from self._token_by_token(run, draw)
+        yield from self._token_by_token(task, draw)
 
     def _tokenize(self, text: str, control: bool) -> list[int]:
         return self._llama.tokenize(text.encode(), add_bos=False, special=control)
@@ -72,7 +72,7 @@ class LibraryEngine(LlamaCppEngine):
     def _unload(self) -> None:
         self._llama.close()
 
-    def _read(self, tokens: Sequence[int]) -> None:
+    def _evaluate(self, tokens: Sequence[int]) -> None:
         try:
             if tokens:
                 self._llama.eval(tokens)

@@ -9,7 +9,7 @@ from ..options import ModelOptions
 from ..store import catalog
 from ..store.gguf_model import GgufModel, is_gguf
 from .builds import Build, last_value
-from .engine import Launch, LlamaCppEngine
+from .engine import EngineConfig, LlamaCppEngine
 from .settings import MICRO_BATCH, Planner
 from .vocabulary import Vocabulary
 
@@ -54,15 +54,8 @@ def open_fallback(
         sampling_defaults=model.sampling_defaults,
     )
     cells = min(plan.max_ctx(ctx * slots), ctx * slots)
-    launch = Launch(
-        info,
-        vocabulary,
-        plan,
-        planner.plan(("f16", "f16")),
-        slots,
-        cells,
-        options.threads or usable_cores(),
-    )
+    f16_plan, threads = planner.plan(("f16", "f16")), options.threads or usable_cores()
+    config = EngineConfig(info, vocabulary, plan, f16_plan, slots, cells, threads)
     if not build.server:
         if options.llama_args:
             raise OptionError(
@@ -70,21 +63,21 @@ def open_fallback(
             )
         from .library_engine import LibraryEngine
 
-        return LibraryEngine(launch, model.path)
+        return LibraryEngine(config, model.path)
     from .server_engine import ServerEngine
 
-    command = server_command(model, build, launch) + draft_arguments + words
+    command = server_command(model, build, config) + draft_arguments + words
     env = _TURBO_ENV | {"TURBO_SPARSE_V": f"{options.sparse_v:d}"}
-    return ServerEngine(launch, command, env, model.is_recurrent)
+    return ServerEngine(config, command, env, model.is_recurrent)
 
 
-def server_command(model: GgufModel, build: Build, launch: Launch) -> list[str]:
-    info, spare = launch.info, launch.plan.budget.bytes - launch.plan.sizes(launch.cells).total
+def server_command(model: GgufModel, build: Build, config: EngineConfig) -> list[str]:
+    info, spare = config.info, config.plan.budget.bytes - config.plan.sizes(config.cells).total
     flags: dict[str, object] = {
         "--model": model.path.absolute(),
-        "--ctx-size": launch.cells,
-        "--parallel": launch.slots,
-        "--threads": launch.threads,
+        "--ctx-size": config.cells,
+        "--parallel": config.slots,
+        "--threads": config.threads,
         "--cache-type-k": info.type_k,
         "--cache-type-v": info.type_v,
     }
@@ -93,21 +86,21 @@ def server_command(model: GgufModel, build: Build, launch: Launch) -> list[str]:
     if build.backend == "cpu":  # a cancel, and every other slot, waits for the end of a batch
         flags["--batch-size"] = MICRO_BATCH
 
-    # Those that not every build has. None stands for no value.
+    # Flags that not every build has. None stands for no value.
     in_ram = build.backend in ("cpu", "metal")
-    wished: dict[str, object] = {
+    optional: dict[str, object] = {
         # Unless every slot can have a whole context, they share one pool of cells.
-        "--kv-unified" if launch.cells < info.ctx * launch.slots else "--no-kv-unified": None,
+        "--kv-unified" if config.cells < info.ctx * config.slots else "--no-kv-unified": None,
         "--cache-ram": min(_HOST_CACHE_MIB, spare >> 20) if in_ram else _HOST_CACHE_MIB,
         "--no-cache-idle-slots": None,  # a slot is idle between two tokens under a schema
         "--no-webui": None,
         "--offline": None,
     }
     if info.type_v != "f16":
-        wished["--flash-attn"] = "on"
+        optional["--flash-attn"] = "on"
     if not build.offers("--fit"):  # with --fit it offloads what fits
-        wished["--n-gpu-layers"] = 999
-    flags |= {flag: value for flag, value in wished.items() if build.offers(flag)}
+        optional["--n-gpu-layers"] = 999
+    flags |= {flag: value for flag, value in optional.items() if build.offers(flag)}
     words = [word for pair in flags.items() for word in pair if word is not None]
     return list(map(str, [build.server, *words]))
 
@@ -120,7 +113,7 @@ def _longer_context(model: GgufModel, ctx: int) -> str:
 
 
 def _draft(model: GgufModel, build: Build, asked: str) -> tuple[str, list[str]]:
-    """llama.cpp drafts at a fixed depth, so `auto` uses only a model's own head."""
+    """llama.cpp drafts at a fixed depth, so `auto` uses only a model's own MTP head."""
     has_head = any(".nextn." in name for name in model.tensors)
     if asked == "off" or (asked == "auto" and not (has_head and build.offers("draft-mtp"))):
         return "off", []
@@ -135,10 +128,8 @@ def _draft(model: GgufModel, build: Build, asked: str) -> tuple[str, list[str]]:
             raise OptionError(f"On llama.cpp a draft model must be a GGUF, and {asked} is not.")
         drafter = GgufModel(Path(other).absolute())
         is_head = "assistant" in drafter.architecture
-        kind, more = (
-            "draft-mtp" if is_head else "draft-simple",
-            ["-md", str(drafter.path), "--spec-draft-n-max", "2" if is_head else "4"],
-        )
+        kind = "draft-mtp" if is_head else "draft-simple"
+        more = ["-md", str(drafter.path), "--spec-draft-n-max", "2" if is_head else "4"]
     if not build.offers(kind):
         raise OptionError(f"{build.name} cannot do --draft {asked}: it has no {kind}.")
     return "mtp" if asked == "auto" else asked, ["--spec-type", kind, *more]

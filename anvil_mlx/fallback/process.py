@@ -12,18 +12,38 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 import httpx
 
 from ..errors import AnvilError, EngineError
 from .builds import environment
-from .engine import Run
+from .engine import Task
 
-Json: TypeAlias = dict[str, Any]
+Json: TypeAlias = dict[str, object]
 
 _LOG_LINES = 40
 _STOP_SECONDS = 2  # some builds wait half a minute for a stream to end
+
+
+class Candidate(TypedDict):
+    id: int
+    logprob: float
+    top_logprobs: list["Candidate"]
+
+
+class Reply(TypedDict):
+    """The fields that Anvil reads of a reply, or of a chunk of a stream. Each has only some."""
+
+    content: str
+    tokens: list[int]
+    tokens_predicted: int
+    tokens_cached: int
+    stop: bool
+    stop_type: str
+    prompt_progress: dict[str, int]
+    timings: dict[str, int]
+    completion_probabilities: list[Candidate]
 
 
 class ServerProcess:
@@ -41,14 +61,8 @@ class ServerProcess:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        watchdog = [
-            sys.executable,
-            "-P",
-            str(Path(__file__).with_name("watchdog.py")),
-            str(self.pid),
-        ]
         self._watchdog = subprocess.Popen(
-            watchdog,
+            [sys.executable, "-P", Path(__file__).with_name("watchdog.py"), str(self.pid)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -83,13 +97,13 @@ class ServerProcess:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, path: str, body: Json, run: Run | None = None) -> Json:
-        with self._posted(path, body, run) as reply:
+    def ask(self, path: str, body: Json, task: Task | None = None) -> Reply:
+        with self._posted(path, body, task) as reply:
             return json.loads(reply.read())
 
-    def stream(self, path: str, body: Json, run: Run) -> Iterator[Json]:
+    def stream(self, path: str, body: Json, task: Task) -> Iterator[Reply]:
         """Server-sent events. Only a line feed ends a line: U+2028 and its like are text."""
-        with self._posted(path, body, run) as reply:
+        with self._posted(path, body, task) as reply:
             rest = b""
             for data in reply.iter_bytes():
                 *lines, rest = (rest + data).split(b"\n")
@@ -131,14 +145,14 @@ class ServerProcess:
         self._watchdog.wait()
 
     @contextmanager
-    def _posted(self, path: str, body: Json, run: Run | None) -> Iterator[httpx.Response]:
-        """Cancelling `run` hangs up, even before the reply has begun, and that ends the work."""
+    def _posted(self, path: str, body: Json, task: Task | None) -> Iterator[httpx.Response]:
+        """Cancelling `task` hangs up, even before the reply has begun, and that ends the work."""
 
-        def trace(event: str, details: Json) -> None:
-            if run and event == "connection.connect_tcp.complete":
-                run.interrupt = partial(_hang_up, details["return_value"].get_extra_info("socket"))
-                if run.cancelled:
-                    run.interrupt()
+        def trace(event: str, details: Mapping[str, Any]) -> None:
+            if task and event == "connection.connect_tcp.complete":
+                task.interrupt = partial(_hang_up, details["return_value"].get_extra_info("socket"))
+                if task.cancelled:
+                    task.interrupt()
 
         try:
             with self.http.stream("POST", path, json=body, extensions={"trace": trace}) as reply:
@@ -146,17 +160,15 @@ class ServerProcess:
                     raise _refusal(json.loads(reply.read()))
                 yield reply
         except httpx.TransportError:
-            if run and run.cancelled:
+            if task and task.cancelled:
                 raise
             raise self.failure() from None
 
     def _wait_until_ready(self) -> None:
         while self.alive:
-            try:
+            with suppress(httpx.TransportError):  # it is not listening yet
                 if self.http.get("/health", timeout=5).status_code == 200:
                     return
-            except httpx.TransportError:
-                pass  # it is not listening yet
             time.sleep(0.05)
         raise AnvilError(f"llama-server did not start: {self.last_words()}")
 
@@ -166,7 +178,7 @@ def _hang_up(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
-def _refusal(reply: Json) -> Exception:
+def _refusal(reply: Mapping[str, Any]) -> Exception:
     error = reply.get("error", reply)
     kind = AnvilError if error.get("code") == 400 else EngineError
     return kind(f"llama-server refused the request: {error.get('message')}")

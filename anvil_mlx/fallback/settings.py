@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import OptionError
 from ..memory.budget import Budget, memory_budget
@@ -32,7 +32,10 @@ class _Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Planner:
-    """From the file's metadata. A layer that it says nothing of counts as full attention."""
+    """The cache types that a GGUF can have in llama.cpp, and the memory that it then takes.
+
+    It works from the file's metadata. A layer that this says nothing of counts as full attention.
+    """
 
     model: GgufModel
     build: Build
@@ -119,7 +122,8 @@ class Planner:
         setting = self.model.setting
 
         def row_bytes(kind: str, size: int) -> float:
-            return BITS[kind] / 8 * (size + -size % _TURBO_BLOCK * kind.startswith("turbo"))
+            padding = -size % _TURBO_BLOCK if kind.startswith("turbo") else 0
+            return BITS[kind] / 8 * (size + padding)
 
         kv = sum(
             layer.heads
@@ -147,7 +151,7 @@ class Planner:
         """Those that keep keys and values."""
         setting, layers = self.model.setting, []
 
-        def per_layer(key: str, index: int, default: Any) -> Any:
+        def per_layer(key: str, index: int, default: int) -> int:
             value = setting(key, default)
             return value[index] if isinstance(value, list) else value
 
@@ -161,24 +165,13 @@ class Planner:
             )
             sliding = pattern if isinstance(pattern, bool) else (i + 1) % max(pattern, 1)
             key = setting("attention.key_length", setting("embedding_length") // max(heads, 1))
-            value = (
-                0
-                if setting("attention.key_length_mla", 0)
-                else setting("attention.value_length", key)
-            )
+            latent = setting("attention.key_length_mla", 0)
+            value, window = 0 if latent else setting("attention.value_length", key), None
             if sliding:
-                key, value = (
-                    setting("attention.key_length_swa", key),
-                    setting("attention.value_length_swa", value),
-                )
-            layers.append(
-                _Layer(
-                    kv_heads,
-                    key,
-                    value,
-                    setting("attention.sliding_window", None) if sliding else None,
-                )
-            )
+                key = setting("attention.key_length_swa", key)
+                value = setting("attention.value_length_swa", value)
+                window = setting("attention.sliding_window", None)
+            layers.append(_Layer(kv_heads, key, value, window))
         return layers
 
 

@@ -1,6 +1,6 @@
 """Anvil's own choice of a llama-server slot, for models with recurrent layers.
 
-Given exactly the tokens that a slot holds, llama-server reads the last one again. A recurrent
+Given exactly the tokens that a slot holds, llama-server evaluates the last one again. A recurrent
 layer cannot step back, so some builds abort, and others go on from the wrong state. To avoid that
 prompt, Anvil must know what each slot holds.
 """
@@ -19,7 +19,7 @@ class ServerSlot:
     length: int | None = 0  # of what it holds; unknown unless its last request ran to the end
 
     def detour(self, prompt: Sequence[int], vocabulary: int) -> list[int] | None:
-        """A prompt to read first, if the slot may hold `prompt`. It has another last token."""
+        """A prompt to prefill first, if the slot may hold `prompt`. It has another last token."""
         if self.number < 0 or self.length not in (None, len(prompt)):
             return None
         return [*prompt[:-1], (prompt[-1] + random.randrange(1, vocabulary)) % vocabulary]

@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -174,6 +173,7 @@ class App:
     async def _slots(self, request: Request) -> Response:
         return JSONResponse(self.metrics.live())
 
-    async def _no_route(self, request: Request, error: Any) -> Response:
+    async def _no_route(self, request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
         message = f"{error.detail}: Anvil has no {request.method} {request.scope['path'][:99]}."
         return self._refusal(request, HttpError(error.status_code, message))

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from pydantic_core import from_json
@@ -99,7 +99,7 @@ class JsonParser:
     def __init__(self) -> None:
         self._values = self._objects = 0
 
-    def parse(self, text: bytearray) -> Any:
+    def parse(self, text: bytearray) -> object:
         """Raises ValueError if it is not JSON, or RecursionError if it is nested too deep."""
         self._measure(text)
         try:

@@ -23,7 +23,9 @@ _GAUGES = {
     "prefix_bytes": "Memory that kept prefixes take.",
     "budget_bytes": "The memory budget.",
 }
-_TOKEN_KINDS = ("prompt", "cached", "generated", "drafted", "accepted")
+# The field of `Done` that each counter adds up.
+_TOKEN_COUNTS = {kind: f"{kind}_tokens" for kind in ("prompt", "cached", "generated")}
+_TOKEN_COUNTS |= {"drafted": "drafted", "accepted": "accepted"}
 
 
 class Metrics(Collector):
@@ -35,7 +37,7 @@ class Metrics(Collector):
         )
         self._tokens = {
             kind: Counter(f"anvil_{kind}_tokens", f"Tokens: {kind}.", registry=registry)
-            for kind in _TOKEN_KINDS
+            for kind in _TOKEN_COUNTS
         }
         self._first_token = Histogram(
             "anvil_first_token_seconds",
@@ -53,15 +55,8 @@ class Metrics(Collector):
         line = f"{status} {path} {model}".rstrip()
         if done:
             self._activity.record(done, first_token)
-            counts = (
-                done.prompt_tokens,
-                done.cached_tokens,
-                done.generated_tokens,
-                done.drafted,
-                done.accepted,
-            )
-            for kind, count in zip(_TOKEN_KINDS, counts, strict=True):
-                self._tokens[kind].inc(count)
+            for kind, counter in self._tokens.items():
+                counter.inc(getattr(done, _TOKEN_COUNTS[kind]))
             line += (
                 f" · {done.prompt_tokens} prompt tokens ({done.cached_tokens} cached)"
                 f" · {done.generated_tokens} generated at {done.decode_tps:.1f} tok/s"

@@ -3,13 +3,14 @@
 import json
 import time
 from collections.abc import Callable
+from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..chat.answer import Answer
 from ..chat.events import Finished
-from ..engine import Prefill
+from ..engine import Prefill, TokenTimer
 from .dialects.exchange import Exchange, Json
 from .failures import CLIENT_GONE, HttpError
 from .jobs import Job
@@ -33,8 +34,8 @@ class Reply:
         self._exchange, self._metrics = exchange, metrics
         self._scope, self._receive, self._send = scope, receive, send
         self._streaming = False
-        self._started = self._last_sent = time.perf_counter()
-        self._first_token: float | None = None
+        self._last_sent = time.perf_counter()
+        self._timer = TokenTimer()
 
     async def run(
         self, job: Job, accepted: Callable[[], None], why_cancelled: Callable[[], HttpError]
@@ -54,10 +55,10 @@ class Reply:
                     await self._begin()
                     frames += exchange.opening()
                 elif not isinstance(item, Prefill):
-                    self._first_token = self._first_token or time.perf_counter() - self._started
+                    self._timer.tick()
                     frames += exchange.frames(item)
                 if isinstance(item, Finished):
-                    return await self._end(frames, 200, item, lambda: exchange.result(item))  # noqa: B023
+                    return await self._end(frames, 200, item, partial(exchange.result, item))
             if not frames and time.perf_counter() - self._last_sent >= KEEP_ALIVE_SECONDS:
                 frames.append(exchange.keep_alive())
             await self._write(frames)
@@ -78,19 +79,14 @@ class Reply:
             self._last_sent = time.perf_counter()
 
     async def _fail(self, frames: list[Json], error: HttpError, done: Finished | None) -> None:
-        exchange = self._exchange
-        await self._end(
-            [*frames, exchange.error_frame(error)],
-            error.status,
-            done,
-            lambda: exchange.error_body(error),
-        )
+        frames = [*frames, self._exchange.error_frame(error)]
+        await self._end(frames, error.status, done, partial(self._exchange.error_body, error))
 
     async def _end(
         self, frames: list[Json], status: int, done: Finished | None, whole: Callable[[], Json]
     ) -> None:
-        path = self._scope["path"]
-        self._metrics.record(path, status, self._exchange.model, done, self._first_token)
+        path, first_token = self._scope["path"], self._timer.first_token_seconds
+        self._metrics.record(path, status, self._exchange.model, done, first_token)
         if self._streaming:
             await self._write(frames, last=True)
         else:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
@@ -101,21 +102,24 @@ class Messages(Exchange):
 
     def read(self) -> tuple[list[Message], GenerationParams]:
         body, choice, thinking = self.body, self.body.tool_choice, self.body.thinking
-        system = [{"role": "system", "content": text_of(body.system)}] if body.system else []
-        messages = system + [turn for message in body.messages for turn in _turns(message)]
-        prefilled = (
+        messages = [turn for message in body.messages for turn in _turns(message)]
+        if body.system:
+            messages.insert(0, {"role": "system", "content": text_of(body.system)})
+        continued = (
             len(messages) > 1
             and messages[-1]["role"] == "assistant"
             and "tool_calls" not in messages[-1]
         )
-        opening = messages.pop()["content"] if prefilled else ""
+        opening = messages.pop()["content"] if continued else ""
         if skipped := [tool.name[:40] for tool in body.tools if tool.input_schema is None]:
             log.info("Skipped tools that only Anthropic's servers define: %.200s", skipped)
         wanted = body.output_config.format or body.output_format
-        return messages, body.params(
+        budget = thinking.budget_tokens if thinking else None
+        return messages, replace(
+            body.params(),
             max_tokens=body.max_tokens,
             stop=body.stop_sequences,
-            schema=wanted and wanted.shape,
+            schema=wanted.shape if wanted else None,
             tools=[
                 Tool(t.name, t.description, t.input_schema)
                 for t in body.tools
@@ -125,7 +129,7 @@ class Messages(Exchange):
             tool_name=choice.name,
             one_call=choice.disable_parallel_tool_use,
             think=thinking is not None and thinking.type != "disabled",
-            reasoning_budget=thinking and thinking.budget_tokens,
+            reasoning_budget=body.reasoning_budget if budget is None else budget,
             opening=opening,
         )
 
@@ -184,7 +188,7 @@ def _turns(message: _Message) -> list[Message]:
     if isinstance(message.content, str):
         return [{"role": message.role, "content": message.content}]
     turns: list[Message] = []
-    own: Message = {"role": message.role}
+    own: Message = {"role": message.role, "content": ""}
     texts = []
     for part in message.content:
         if part.type == "tool_result":
@@ -196,7 +200,9 @@ def _turns(message: _Message) -> list[Message]:
             own["reasoning_content"] = part.thinking
         else:
             texts.append(part)
-    return turns + [own | {"content": text_of(texts)}] * bool(texts or not turns)
+    if texts or not turns:
+        turns.append(own | {"content": text_of(texts)})
+    return turns
 
 
 def _result_text(content: str | list[_Part]) -> str:
@@ -221,7 +227,7 @@ def _ending(done: Finished) -> Json:
 
 
 def _usage(done: Finished) -> Json:
-    """Here the input does not include what was read from the cache."""
+    """Here the input does not include the tokens that came from the prefix cache."""
     return {
         "input_tokens": done.prompt_tokens - done.cached_tokens,
         "cache_read_input_tokens": done.cached_tokens,

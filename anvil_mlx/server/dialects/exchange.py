@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from ...chat.answer import Answer
 from ...chat.cancellation import check_cancelled
@@ -18,16 +18,20 @@ from ...chat.messages import Message
 from ...chat.params import GenerationParams
 from ...engine import Logprob
 from ...errors import AnvilError
+from ...options import Number, Sampling, options_of
 from ..bodies import MAX_NESTING, JsonParser
 from ..failures import HttpError
 from ..models import Served
 
-Json: TypeAlias = dict[str, Any]
+Json: TypeAlias = dict[str, object]
 Frames: TypeAlias = Iterator[Json]
+BlockKind: TypeAlias = Literal["reasoning", "content", "call"]
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 Item = TypeVar("Item")
 # Every list in a request is one of these. Otherwise pydantic builds an error for each bad item.
 Many: TypeAlias = Annotated[list[Item], Field(fail_fast=True)]
+
+_KINDS: dict[type, BlockKind] = {Reasoning: "reasoning", Content: "content", Arguments: "call"}
 
 
 class Fields(BaseModel):
@@ -37,11 +41,18 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, given: Any) -> Any:
+    def _drop_nulls(cls, given: object) -> object:
         check_cancelled()
         return (
             {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
         )
+
+
+def _sampling_field(name: str, alias: str | None = None) -> Any:
+    """A field with the range of that option of `Sampling`."""
+    allowed = options_of(Sampling)[name].parse
+    assert isinstance(allowed, Number)
+    return Field(None, ge=allowed.low, le=allowed.high, alias=alias)
 
 
 class Body(Fields):
@@ -49,40 +60,24 @@ class Body(Fields):
 
     model: str = ""
     stream: bool = False
-    temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = None
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    temp: float | None = _sampling_field("temp", alias="temperature")
+    top_p: float | None = _sampling_field("top_p")
+    min_p: float | None = _sampling_field("min_p")
+    repetition_penalty: float | None = _sampling_field("repetition_penalty")
+    presence_penalty: float | None = _sampling_field("presence_penalty")
+    frequency_penalty: float | None = _sampling_field("frequency_penalty")
+    # Clients send more than `Sampling` takes: -1 for no top-k, and negative seeds.
+    top_k: Annotated[int, Field(ge=-1), AfterValidator(lambda k: max(k, 0))] | None = None
+    seed: Annotated[int, AfterValidator(lambda seed: seed % 2**64)] | None = None
     chat_template_kwargs: Json = {}
     reasoning_budget: int | None = Field(None, ge=0)
 
-    def params(self, **more: Any) -> GenerationParams:
-        sampling = self.model_dump(
-            include={
-                "top_p",
-                "min_p",
-                "repetition_penalty",
-                "presence_penalty",
-                "frequency_penalty",
-            }
-        )
-        sampling |= {
-            "temp": self.temperature,
-            "top_k": self.top_k and max(self.top_k, 0),
-            "seed": self.seed and self.seed % 2**64,
-        }
-        given = {name: value for name, value in sampling.items() if value is not None}
-        common: dict[str, Any] = {
-            "sampling": given,
-            "variables": self.chat_template_kwargs,
-            "reasoning_budget": self.reasoning_budget,
-        }
+    def params(self) -> GenerationParams:
+        """From these common fields. Each dialect adds its own."""
         return GenerationParams(
-            **common | {name: value for name, value in more.items() if value is not None}
+            sampling=self.model_dump(include=set(options_of(Sampling)), exclude_none=True),
+            variables=self.chat_template_kwargs,
+            reasoning_budget=self.reasoning_budget,
         )
 
 
@@ -125,7 +120,7 @@ def new_id(prefix: str) -> str:
 class Block:
     """A run of one kind of output."""
 
-    kind: Literal["reasoning", "content", "call"]
+    kind: BlockKind
     index: int
     name: str = ""  # of the tool
     id: str = field(default_factory=lambda: new_id(""))
@@ -177,9 +172,8 @@ class Exchange(ABC):
         elif isinstance(event, ToolCall):
             yield from self._begin(Block("call", len(self.blocks), event.name))
         elif isinstance(event, Reasoning | Content | Arguments):
-            kinds: dict[type, Any] = {Reasoning: "reasoning", Content: "content", Arguments: "call"}
-            if not self.blocks or self.blocks[-1].kind != kinds[type(event)]:
-                yield from self._begin(Block(kinds[type(event)], len(self.blocks)))
+            if not self.blocks or self.blocks[-1].kind != _KINDS[type(event)]:
+                yield from self._begin(Block(_KINDS[type(event)], len(self.blocks)))
             logprobs = event.logprobs if isinstance(event, Content) else ()
             self.blocks[-1].pieces.append(event.text)
             self.blocks[-1].logprobs += logprobs

@@ -1,6 +1,7 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
@@ -13,7 +14,7 @@ from ...engine import Logprob
 from ...errors import AnvilError
 from ..bodies import JsonParser
 from .exchange import Block, Fields, Frames, Json, Many, Part, arguments_of, text_of, tool_call
-from .openai_shared import Completion, CompletionBody, logprob_entries
+from .openai_shared import Completion, CompletionBody, logprob_entries, wants_reasoning
 
 
 class _Function(Fields):
@@ -73,8 +74,9 @@ class ChatCompletion(Completion):
         if wanted.type == "json_schema" and not wanted.json_schema:
             raise AnvilError("response_format.json_schema is missing.")
         schema = wanted.json_schema.shape if wanted.json_schema else {"type": "object"}
-        return [_message(message, self.json) for message in body.messages], body.params(
-            max_tokens=body.max_completion_tokens,
+        return [_message(message, self.json) for message in body.messages], replace(
+            body.params(),
+            max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
             schema=None if wanted.type == "text" else schema,
             tools=[
@@ -84,7 +86,7 @@ class ChatCompletion(Completion):
             tool_choice=choice if isinstance(choice, str) else "required",
             tool_name=None if isinstance(choice, str) else choice.function.name,
             one_call=not body.parallel_tool_calls,
-            think=body.reasoning_effort and body.reasoning_effort != "none",
+            think=wants_reasoning(body.reasoning_effort),
         )
 
     def opening(self) -> Frames:
@@ -127,18 +129,16 @@ class ChatCompletion(Completion):
 
 
 def _message(message: _Message, parser: JsonParser) -> Message:
-    calls = []
+    turn: Message = {"role": message.role, "content": text_of(message.content)}
+    if reasoning := message.reasoning_content or message.reasoning:
+        turn["reasoning_content"] = reasoning
     for call in message.tool_calls:
         written = call.function.arguments
         arguments = arguments_of(written, parser) if isinstance(written, str) else written
-        calls.append(tool_call(call.id, call.function.name, arguments))
-    extras = {
-        "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": calls,
-        "tool_call_id": message.tool_call_id,
-    }
-    given = {name: value for name, value in extras.items() if value}
-    return {"role": message.role, "content": text_of(message.content), **given}
+        turn.setdefault("tool_calls", []).append(tool_call(call.id, call.function.name, arguments))
+    if message.tool_call_id:
+        turn["tool_call_id"] = message.tool_call_id
+    return turn
 
 
 def _call(block: Block) -> Json:

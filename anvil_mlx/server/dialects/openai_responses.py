@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -28,7 +29,7 @@ from .exchange import (
     text_of,
     tool_call,
 )
-from .openai_shared import logprob_entries
+from .openai_shared import logprob_entries, wants_reasoning
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class _Body(Body):
     include: Many[str] = []
     top_logprobs: int | None = Field(None, ge=0, le=20)
     previous_response_id: str = ""
-    conversation: Any = None
+    conversation: object = None
     background: Literal[False] = False
 
 
@@ -115,12 +116,11 @@ class Response(Exchange):
         if wanted.type == "json_schema" and wanted.shape is None:
             raise AnvilError("text.format.schema is missing.")
         items = [_Item(content=body.input)] if isinstance(body.input, str) else body.input
-        system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-        effort, logprobs = (
-            body.reasoning.get("effort"),
-            "message.output_text.logprobs" in body.include,
-        )
-        return system + _messages(items, self.json), body.params(
+        if body.instructions:
+            items = [_Item(role="system", content=body.instructions), *items]
+        logprobs = "message.output_text.logprobs" in body.include
+        return _messages(items, self.json), replace(
+            body.params(),
             max_tokens=body.max_output_tokens,
             logprobs=body.top_logprobs or (0 if logprobs else None),
             schema=None if wanted.type == "text" else wanted.shape or {"type": "object"},
@@ -128,7 +128,7 @@ class Response(Exchange):
             tool_choice=choice if isinstance(choice, str) else "required",
             tool_name=None if isinstance(choice, str) else choice.name,
             one_call=not body.parallel_tool_calls,
-            think=effort and effort != "none",
+            think=wants_reasoning(body.reasoning.get("effort")),
         )
 
     def encode(self, frame: Json) -> str:
@@ -212,7 +212,7 @@ class Response(Exchange):
             "tools": [],
         }
 
-    def _frame(self, kind: str, block: Block, **fields: Any) -> Json:
+    def _frame(self, kind: str, block: Block, **fields: object) -> Json:
         place = {"output_index": block.index, "item_id": _item_id(block), "content_index": 0}
         return {"type": f"response.{kind}"} | place | fields
 
@@ -224,11 +224,11 @@ class Response(Exchange):
         if block.kind != "call":
             own: Json = {"type": "message", "role": "assistant"}
             own = own if block.kind == "content" else {"type": "reasoning", "summary": []}
-            return item | own | {"content": [_part(block)] * whole}
+            return item | own | {"content": [_part(block)] if whole else []}
         tool, namespace = self._tools.get(block.name, (_Tool(type="function", name=block.name), ""))
-        item |= {"call_id": f"call_{block.id}", "name": tool.name} | (
-            {"namespace": namespace} if namespace else {}
-        )
+        item |= {"call_id": f"call_{block.id}", "name": tool.name}
+        if namespace:
+            item["namespace"] = namespace
         if tool.type == "function":
             return item | {"type": "function_call", "arguments": block.text}
         arguments = arguments_of(block.text)
@@ -258,32 +258,32 @@ def _declared(name: str, tool: _Tool) -> Tool:
     if tool.type == "function":
         return Tool(name, tool.description, tool.parameters)
     grammar = tool.format.get("definition")
-    return Tool(
-        name,
-        tool.description + (f"\nThe input's grammar:\n{grammar}" if grammar else ""),
-        _FREE_TEXT,
-    )
+    note = f"\nThe input's grammar:\n{grammar}" if grammar else ""
+    return Tool(name, tool.description + note, _FREE_TEXT)
 
 
 def _messages(items: list[_Item], parser: JsonParser) -> list[Message]:
     """A turn of the assistant's comes as several items: its reasoning, its text and its calls."""
     messages: list[Message] = []
+    texts: dict[int, list[str]] = {}  # of the assistant's message at each index, joined at the end
 
     def assistant() -> Message:
         if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": []})  # its texts, joined below
+            messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
     for item in items:
         if item.type == "message" and item.role == "assistant":
-            assistant()["content"].append(text_of(item.content))
+            assistant()
+            texts.setdefault(len(messages) - 1, []).append(text_of(item.content))
         elif item.type == "message":
             messages.append({"role": item.role, "content": text_of(item.content)})
         elif item.type == "reasoning":
             assistant()["reasoning_content"] = text_of(item.content or item.summary)
         elif item.type in ("function_call", "custom_tool_call"):
-            is_custom = item.type == "custom_tool_call"
-            arguments = {"input": item.input} if is_custom else arguments_of(item.arguments, parser)
+            arguments: Json = {"input": item.input}
+            if item.type == "function_call":
+                arguments = arguments_of(item.arguments, parser)
             call = tool_call(item.call_id, _full_name(item.namespace, item.name), arguments)
             assistant().setdefault("tool_calls", []).append(call)
         elif item.type in ("function_call_output", "custom_tool_call_output"):
@@ -292,7 +292,6 @@ def _messages(items: list[_Item], parser: JsonParser) -> list[Message]:
             )
         else:
             raise AnvilError(f"Input items of type {item.type} are not supported.")
-    for message in messages:
-        if message["role"] == "assistant":
-            message["content"] = "\n\n".join(filter(None, message["content"]))
+    for index, parts in texts.items():
+        messages[index]["content"] = "\n\n".join(filter(None, parts))
     return messages

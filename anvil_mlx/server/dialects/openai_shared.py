@@ -1,7 +1,8 @@
 """What OpenAI's APIs have in common."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -22,13 +23,10 @@ class CompletionBody(Body):
     n: Literal[1] = 1
     stream_options: Json = {}
 
-    def params(self, **more: Any) -> GenerationParams:
-        common = {
-            "max_tokens": self.max_tokens,
-            "stop": [self.stop] if isinstance(self.stop, str) else self.stop,
-            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
-        }
-        return super().params(**common | {k: v for k, v in more.items() if v is not None})
+    def params(self) -> GenerationParams:
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        bias = {int(token): bias for token, bias in self.logit_bias.items()}
+        return replace(super().params(), max_tokens=self.max_tokens, stop=stop, logit_bias=bias)
 
 
 class Completion(Exchange):
@@ -39,11 +37,8 @@ class Completion(Exchange):
     kinds: tuple[str, str, str]  # the id's prefix, and `object` in a reply and in a chunk
 
     def envelope(self, choice: Json | None, streamed: bool = True) -> Json:
-        choices = (
-            []
-            if choice is None
-            else [{"index": 0, "logprobs": None, "finish_reason": None} | choice]
-        )
+        blank: Json = {"index": 0, "logprobs": None, "finish_reason": None}
+        choices = [] if choice is None else [blank | choice]
         prefix, whole, chunk = self.kinds
         head = {"id": prefix + self.id, "object": chunk if streamed else whole}
         return head | {"created": self.created, "model": self.model, "choices": choices}
@@ -68,6 +63,11 @@ class Completion(Exchange):
 
     def encode(self, frame: Json) -> str:
         return super().encode(frame) if frame else "data: [DONE]\n\n"
+
+
+def wants_reasoning(effort: object) -> bool | None:
+    """None if the request gives no effort."""
+    return None if effort is None else bool(effort) and effort != "none"
 
 
 def logprob_entries(tokens: Sequence[Sequence[Logprob]]) -> list[Json]:

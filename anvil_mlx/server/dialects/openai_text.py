@@ -1,6 +1,7 @@
 """OpenAI's /v1/completions: plain text, with no template."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Annotated, Any, Literal
 
@@ -15,12 +16,12 @@ from ..models import Served
 from .exchange import Block, Frames, Json, Many
 from .openai_shared import Completion, CompletionBody
 
-_DEFAULT_MAX_TOKENS = 16  # as OpenAI's
 _ONE = Field(max_length=1)  # a batch of prompts
 
 
 class _Body(CompletionBody):
     prompt: str | Many[int] | Annotated[Many[str], _ONE] | Annotated[Many[Many[int]], _ONE]
+    max_tokens: int = Field(16, ge=1)  # OpenAI's default
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: Literal[False] = False
     best_of: Literal[1] = 1
@@ -34,17 +35,13 @@ class TextCompletion(Completion):
     _offset = 0  # characters streamed
 
     def read(self) -> tuple[list[Message], GenerationParams]:
-        body = self.body
-        return [], body.params(
-            max_tokens=body.max_tokens or _DEFAULT_MAX_TOKENS, logprobs=body.logprobs
-        )
+        return [], replace(self.body.params(), logprobs=self.body.logprobs)
 
     def start(self, served: Served) -> Answer:
         prompt: Any = self.body.prompt
         if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
             prompt = prompt[0]
-        begin: Any = Answer.to_text if isinstance(prompt, str) else Answer
-        return begin(served.engine, prompt, served.with_defaults(self.read()[1]))
+        return Answer.to_text(served.engine, prompt, served.with_defaults(self.read()[1]))
 
     def delta(self, block: Block, text: str, logprobs: Sequence[Sequence[Logprob]]) -> Frames:
         yield self.envelope({"text": text, "logprobs": self._logprobs(logprobs, self._offset)})
