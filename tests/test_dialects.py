@@ -8,8 +8,12 @@ import anthropic
 import numpy as np
 import openai
 import pytest
+from pydantic import ValidationError
 
+from anvil_mlx.options import Sampling, parse_options
 from anvil_mlx.server import reply
+from anvil_mlx.server.app import DIALECTS
+from anvil_mlx.server.failures import as_http_error
 
 from .support import templates
 from .support.scripted import scripted_engine
@@ -251,6 +255,17 @@ def test_a_schema_is_enforced_in_every_dialect(serve, template):
         assert json.loads(text) == {"n": 7}
 
 
+def test_a_reasoning_budget_and_then_a_schema_both_cut_one_answer(serve):
+    server = serve("Let me see. " * 20 + "\n</think>\n\nRoses are red.")
+    wanted = {"type": "json_schema", "json_schema": {"schema": NUMBER}}
+    fields = {"reasoning_budget": 8, "response_format": wanted, "tools": [{"function": READ}]}
+    (choice,) = server.chat(**fields).json()["choices"]
+    assert (choice["message"]["reasoning_content"], choice["finish_reason"]) == ("Let me s", "stop")
+    assert json.loads(choice["message"]["content"]) == {"n": 7}
+    (choice,) = server.chat(**fields, max_tokens=8).json()["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("", "length")
+
+
 @pytest.mark.parametrize("favourite", "\n ")
 def test_a_model_that_loves_whitespace_still_closes_its_object(serve, favourite):
     server = serve(lambda _: ord(favourite), CHATML)
@@ -336,6 +351,42 @@ def test_what_cannot_be_honoured_is_refused(serve):
         anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 255 maximum"
     ):
         server.anthropic.messages.create(model="x", messages=long, max_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("field", "option", "ends", "beyond"),
+    [
+        ("temperature", "temp", [0, 1e9], [-0.1]),
+        ("top_p", "top_p", [0, 1], [-0.1, 1.1]),
+        ("min_p", "min_p", [0, 1], [-0.1, 1.1]),
+        ("top_k", "top_k", [0, 10**9], [-2, 0.5]),
+        ("seed", "seed", [0, 2**64 - 1], [0.5]),
+        ("repetition_penalty", "repetition_penalty", [0.01, 100], [0, 101]),
+        ("presence_penalty", "presence_penalty", [-2, 2], [-2.1, 2.1]),
+        ("frequency_penalty", "frequency_penalty", [-2, 2], [-2.1, 2.1]),
+    ],
+)
+def test_a_sampling_field_has_its_options_range(field, option, ends, beyond):
+    for value in ends:
+        assert params_of(**{field: value}).sampling == parse_options({option: value}, Sampling)
+    for value in beyond:
+        with pytest.raises(ValidationError) as refusal:
+            params_of(**{field: value})
+        failure = as_http_error(refusal.value)
+        assert (failure.status, failure.message.partition(":")[0]) == (400, field)
+
+
+def params_of(path="/v1/chat/completions", **fields):
+    return DIALECTS[path](bytearray(json.dumps({"messages": HI} | fields).encode())).read()[1]
+
+
+def test_other_spellings_of_a_setting_are_understood():
+    assert params_of(top_k=-1, seed=-1).sampling == {"top_k": 0, "seed": 2**64 - 1}
+    assert params_of(max_tokens=3).max_tokens == 3
+    assert params_of(max_tokens=3, max_completion_tokens=4).max_tokens == 4
+    for thinking, budget in ({}, 5), ({"budget_tokens": 0}, 0):
+        fields = {"reasoning_budget": 5, "thinking": {"type": "enabled"} | thinking}
+        assert params_of("/v1/messages", **fields).reasoning_budget == budget
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def send_and_hold(server, text, **fields):
 def test_a_dead_worker_fails_requests_at_once_and_health_says_so(tiny):
     engine = scripted_engine(tiny(), replies("ok"))
     with serving(engine) as server:
-        engine._step = None
+        engine._scheduler.step = None
         assert [server.chat().status_code for _ in range(2)] == [500, 500]
         assert server.http.get("/health").status_code == 503
 
