@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 from ..engine import Engine
 from .answer import Answer
@@ -19,11 +20,11 @@ class Conversation:
     def ask(
         self,
         question: str,
-        earlier: Sequence[Message] = (),
+        earlier: Sequence[Mapping[str, object]] = (),
         system: str | None = None,
         chat: str = "",
     ) -> Answer:
-        """`chat` is the id of the saved chat, if there is one."""
-        first: list[Message] = [{"role": "system", "content": system}] if system else []
-        messages: list[Message] = [*first, *earlier, {"role": "user", "content": question}]
+        """`earlier` are messages as a saved chat holds them. `chat` is its id, if it has one."""
+        first = [{"role": "system", "content": system}] if system else []
+        messages = cast(list[Message], [*first, *earlier, {"role": "user", "content": question}])
         return Answer.to_chat(self._template, messages, replace(self._params, chat=chat))
