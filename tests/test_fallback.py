@@ -14,7 +14,7 @@ from anvil_mlx.engine import Request, Text
 from anvil_mlx.errors import AnvilError
 from anvil_mlx.fallback import builds, devices, server_engine
 from anvil_mlx.fallback.process import ServerProcess
-from anvil_mlx.fallback.settings import Planner
+from anvil_mlx.fallback.settings import MemoryEstimator
 from anvil_mlx.options import ModelOptions
 from anvil_mlx.store.gguf_model import GgufModel
 
@@ -107,13 +107,13 @@ def test_latent_attention_has_one_cache_type(model):
     latent = GgufModel(model)
     latent.metadata["llama.attention.key_length_mla"] = 192
     cuda = [devices.Device("cuda", "GPU", 2**34)]
-    assert Planner(latent, builds.Build("x", cuda, TURBO_HELP), ModelOptions()).types() == (
+    assert MemoryEstimator(latent, builds.Build("x", cuda, TURBO_HELP), ModelOptions()).types() == (
         "q8_0",
         "q8_0",
     )
     unequal = ModelOptions(type_k="f16", type_v="q8_0")
     with pytest.raises(AnvilError, match="of one type"):
-        Planner(latent, builds.Build("x", cuda), unequal).types()
+        MemoryEstimator(latent, builds.Build("x", cuda), unequal).types()
 
 
 def test_the_users_settings_do_not_reach_the_server(tmp_path, monkeypatch):
@@ -254,21 +254,11 @@ def _lives(process):
 
 
 @pytest.mark.skipif(psutil.MACOS, reason="lavapipe is for Linux")
-def test_the_vulkan_route_runs_on_a_software_device(smollm_gguf):
-    arguments = (
-        "run",
-        smollm_gguf("Q8_0"),
-        "--raw",
-        "-p",
-        "1, 2, 3,",
-        "--max-tokens",
-        4,
-        "--ctx",
-        256,
-        "--preset",
-        "off",
-    )
+def test_the_vulkan_route_runs_on_a_software_device(tiny, tmp_path):
+    path = ggufs.write(tiny(), tmp_path / "tiny.gguf")
+    arguments = "run", path, "--raw", "-p", "1, 2, 3,", "--max-tokens", 4, "--temp", 0
+    arguments += "--ctx", 256, "--preset", "off"
     arguments += "--llama-server", ggufs.program("llama-server")
     on_vulkan = report(*arguments, env={"GGML_VK_VISIBLE_DEVICES": "0"})
     assert on_vulkan["kernels"] == "vulkan"
-    assert on_vulkan["text"] == report(*arguments)["text"]
+    assert on_vulkan["text"] == report(*arguments)["text"] != ""

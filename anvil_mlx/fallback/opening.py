@@ -10,7 +10,7 @@ from ..store import catalog
 from ..store.gguf_model import GgufModel, is_gguf
 from .builds import Build, last_value
 from .engine import EngineConfig, LlamaCppEngine
-from .settings import MICRO_BATCH, Planner
+from .settings import MICRO_BATCH, MemoryEstimator
 from .vocabulary import Vocabulary
 
 # The turbo build would otherwise change some layers' types, and Anvil's report would be untrue.
@@ -22,9 +22,9 @@ def open_fallback(
     model: GgufModel, build: Build, options: ModelOptions, reason: str, slots: int
 ) -> LlamaCppEngine:
     model.check()
-    planner = Planner(model, build, options)
-    types = planner.types()
-    plan = planner.plan(types)
+    estimator = MemoryEstimator(model, build, options)
+    types = estimator.types()
+    plan = estimator.plan(types)
     ctx = plan.checked_ctx(options.ctx)
     draft, draft_arguments = _draft(model, build, options.draft)
     words = options.llama_words
@@ -54,7 +54,7 @@ def open_fallback(
         sampling_defaults=model.sampling_defaults,
     )
     cells = min(plan.max_ctx(ctx * slots), ctx * slots)
-    f16_plan, threads = planner.plan(("f16", "f16")), options.threads or usable_cores()
+    f16_plan, threads = estimator.plan(("f16", "f16")), options.threads or usable_cores()
     config = EngineConfig(info, vocabulary, plan, f16_plan, slots, cells, threads)
     if not build.server:
         if options.llama_args:

@@ -31,7 +31,7 @@ class _Layer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Planner:
+class MemoryEstimator:
     """The cache types that a GGUF can have in llama.cpp, and the memory that it then takes.
 
     It works from the file's metadata. A layer that this says nothing of counts as full attention.
