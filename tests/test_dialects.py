@@ -16,7 +16,7 @@ from anvil_mlx.server.app import DIALECTS
 from anvil_mlx.server.failures import as_http_error
 
 from .support import templates
-from .support.scripted import scripted_engine
+from .support.scripted import replies, scripted_engine
 from .support.server import serving
 from .support.tiny_models import CHATML, IM_END, IM_START, edit_json
 
@@ -264,6 +264,16 @@ def test_a_reasoning_budget_and_then_a_schema_both_cut_one_answer(serve):
     assert json.loads(choice["message"]["content"]) == {"n": 7}
     (choice,) = server.chat(**fields, max_tokens=8).json()["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("", "length")
+
+
+def test_reasoning_that_the_model_opens_is_continued_whole(serve):
+    thought, seen = "<think>abcdefghij</think>", []
+    script = replies(thought + "Roses")
+    server = serve(
+        lambda tokens: seen.append(tokens[:]) or script(tokens), "{# <think> #}" + CHATML
+    )
+    server.chat(response_format={"type": "json_schema", "json_schema": {"schema": {"const": 1}}})
+    assert bytes(token for token in seen[-1] if token < 256).endswith(f"{thought}1".encode())
 
 
 @pytest.mark.parametrize("favourite", "\n ")

@@ -130,9 +130,9 @@ def fit(model: str | Path, nodes: int | None = None, **options: OptionValue) -> 
 
 def _llama_cpp_plans(files: GgufModel, route: routing.Route, options: ModelOptions) -> _Plans:
     from ..fallback.builds import Build
-    from ..fallback.settings import Planner
+    from ..fallback.settings import MemoryEstimator
 
-    planner = Planner(files, route.build or Build(None, []), options)
+    planner = MemoryEstimator(files, route.build or Build(None, []), options)
     available, exact = set(planner.available_types()), planner.plan(PRESETS["off"])
     listed = {"q8_0": ("q8_0", "q8_0")} | PRESETS
     presets = {n: _Setting(t, planner.plan(t)) for n, t in listed.items() if available >= set(t)}

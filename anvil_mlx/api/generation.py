@@ -13,8 +13,8 @@ from ..errors import AnvilError, OptionError
 from ..fallback.engine import LlamaCppEngine
 from ..memory.budget import peak_memory
 from ..native.changes import Changes
-from ..options import ModelOptions, Sampling, build, overlay, parse_options, texts
-from ..store import catalog, open_files
+from ..options import ModelOptions, Sampling, build, parse_options, texts
+from ..store import catalog
 from .llama_cpp_model import LlamaCppModel, LlamaCppTokenizer
 from .model import MlxLmArguments, Model, OptionValue, PromptCacheLayer, Tokenizer
 

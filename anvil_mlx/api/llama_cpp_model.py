@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from ..chat.stops import until_stop
 from ..chat.template import ChatTemplate
+from ..chat.messages import Message
 from ..engine import Event, Request
 from ..errors import AnvilError
 from ..fallback.engine import LlamaCppEngine
@@ -55,7 +56,7 @@ class LlamaCppTokenizer:
 
     def apply_chat_template(
         self,
-        messages: list[dict[str, object]],
+        messages: list[Message],
         tokenize: bool = True,
         add_generation_prompt: bool = False,
         **variables: object,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
+from ..chat.messages import Message
 from ..engine import EngineInfo, Event, Request
 from ..turboquant.arrays import Array
 
@@ -67,7 +68,7 @@ class Tokenizer(Protocol):
 
     def apply_chat_template(
         self,
-        messages: list[dict[str, object]],
+        messages: list[Message],
         tokenize: bool = True,
         add_generation_prompt: bool = False,
         **variables: object,

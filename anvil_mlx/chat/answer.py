@@ -50,6 +50,7 @@ class Answer:
         self._logprobs: list[Sequence[Logprob]] = []  # of content that is not yet handed out
         self._written: list[str] = []  # each token's text, before parsing
         self._reasoning_tokens = self._calls = 0
+        self._reasoning_end = 0  # in `_written`, where a start mark of several tokens may lead
         self._cut: _Cut | None = None
         self._cancelled = False
         if request.schema is not None:
@@ -162,6 +163,7 @@ class Answer:
         pieces = self._parser.feed(token.text)
         if was_reasoning or self._parser.in_reasoning:
             self._reasoning_tokens += 1
+            self._reasoning_end = len(self._written)
         elif token.logprobs and token.finish_reason != "stop":
             self._logprobs.append(token.logprobs)
         yield from self._deliver(pieces)
@@ -196,7 +198,7 @@ class Answer:
 
     def _rewind_to_reasoning(self) -> None:
         """Forgets the cut, and whatever the model wrote after its reasoning."""
-        del self._written[self._reasoning_tokens :]
+        del self._written[self._reasoning_end :]
         self._cut, self._logprobs = None, []
 
     def _resume(self, cut_short: Done) -> Generator[ChatEvent, None, Done]:
