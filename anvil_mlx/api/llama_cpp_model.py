@@ -4,9 +4,9 @@ import weakref
 from collections.abc import Generator, Sequence
 from typing import NoReturn
 
+from ..chat.messages import Message
 from ..chat.stops import until_stop
 from ..chat.template import ChatTemplate
-from ..chat.messages import Message
 from ..engine import Event, Request
 from ..errors import AnvilError
 from ..fallback.engine import LlamaCppEngine

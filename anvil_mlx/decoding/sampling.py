@@ -12,9 +12,7 @@ from ..options import Sampling
 from ..turboquant.arrays import Array, namespace
 
 REPETITION_WINDOW = 64
-_NEGLIGIBLE = (
-    1e-12  # of the best token's weight: a million such tokens are under float32's rounding
-)
+_NEGLIGIBLE = 1e-12  # of the best token's weight: a million such are under float32's rounding
 _COLDEST = 1e-4  # any colder is greedy, and would overflow
 
 
@@ -26,7 +24,7 @@ class Sampler:
     ) -> None:
         self._options = sampling
         self._random = np.random.default_rng(sampling.seed)
-        self._recent: Array = list(prompt[-REPETITION_WINDOW:])
+        self._recent: Array = np.array(prompt[-REPETITION_WINDOW:], np.int32)
         self._penalties: Array | None = None  # for the tokens that the answer already has
         self._bias = bias
 
@@ -41,7 +39,7 @@ class Sampler:
         if self._penalties is not None:
             logits = logits - self._penalties
 
-        token = logits.argmax(keepdims=True) if options.temp < _COLDEST else self._draw(logits)
+        token = logits.argmax(0, keepdims=True) if options.temp < _COLDEST else self._draw(logits)
 
         if options.repetition_penalty != 1:
             self._recent = xp.concatenate([self._recent, token])[-REPETITION_WINDOW:]
@@ -78,7 +76,7 @@ class Sampler:
 
         ids, kept = _at_least(logits, floor)
         mass = _running_sum(xp.exp(kept / options.temp))
-        chosen = (mass > mass[-1] * (self._random.random() * (1 - 1e-6))).argmax(keepdims=True)
+        chosen = (mass > mass[-1] * (self._random.random() * (1 - 1e-6))).argmax(0, keepdims=True)
         return chosen if ids is None else ids[chosen]
 
 
@@ -93,7 +91,7 @@ def _nucleus_floor(logits: Array, top_p: float) -> Array:
     return descending[xp.minimum(short_of, len(descending) - 1)]
 
 
-def _at_least(logits: Array, floor: Array) -> tuple[Array | None, Array]:
+def _at_least(logits: Array, floor: Array | float) -> tuple[Array | None, Array]:
     """(ids, their logits). NumPy drops the rest; MLX, whose shapes come first, masks them."""
     if isinstance(logits, np.ndarray):
         ids = np.flatnonzero(logits >= floor)

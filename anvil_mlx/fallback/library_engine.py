@@ -57,9 +57,9 @@ class LibraryEngine(LlamaCppEngine):
             logits = np.ctypeslib.as_array(
                 llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),)
             )
-            token = sampler(
-                logits if allowed is None else np.where(allowed, logits, -np.inf)
-            ).item()
+            token = int(
+                sampler(logits if allowed is None else np.where(allowed, logits, -np.inf))[0]
+            )
             answer.append(token)
             ends = llama_cpp.llama_vocab_is_eog(self._vocab, token)
             return Drawn(token, ends, top_logprobs(logits, token, request.logprobs))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from ..turboquant.arrays import Array, namespace
 from ..turboquant.layout import LEADING, PAGE, PageFormat, PageLayout, pages_seen_from
 from ..turboquant.shaping import Shaping, shaping_for
+
+if TYPE_CHECKING:
+    import mlx.core as mx
 
 MAX_STEP = 8  # up to this many tokens are a decoding step, drafts included; more are a prefill
 CPU_CHUNK = 192  # tokens in one pass: a whole number of pages and of matmul tiles
@@ -51,7 +54,7 @@ class Buffers:
     def addresses(self) -> tuple[int, ...]:
         """For the CPU kernels: where the NumPy arrays lie, then their capacity and rows."""
         sizes = self.key_pages.shape[1], self.exact_keys.shape[1]
-        return (*(array.ctypes.data for array in self.arrays), *sizes)
+        return (*(np.asarray(array).ctypes.data for array in self.arrays), *sizes)
 
 
 def exact_shift(tail_page: int) -> int:
@@ -79,10 +82,14 @@ class Kernels(Protocol):
 
     name: str
 
-    def encode(self, layout: PageLayout, rows: Array, first_page: int, shaping: Shaping) -> Array:
+    def encode(
+        self, layout: PageLayout, rows: "mx.array", first_page: int, shaping: Shaping
+    ) -> Array:
         """As `turboquant.pages.encode`."""
 
-    def attend(self, window: Window, queries: Array, scale: float, sinks: Array | None) -> Array:
+    def attend(
+        self, window: Window, queries: "mx.array", scale: float, sinks: "mx.array | None"
+    ) -> "mx.array":
         """Causal attention for queries (1, heads, window.length, dim); the same shape comes back.
 
         The queries of a prefill all read the pages that its first query reads, and the rest exact.

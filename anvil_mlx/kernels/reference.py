@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from ..turboquant import pages
-from ..turboquant.layout import LEADING, PAGE, PageLayout
-from ..turboquant.shaping import Shaping
+from ..turboquant.arrays import Array
+from ..turboquant.layout import LEADING, PAGE
 from .interface import MAX_STEP, Window, exact_shift
 
 BLOCK_PAGES = 32  # dequantized at a time, which bounds the scratch at any context length
@@ -16,10 +16,7 @@ _MASKED = -1e30  # finite, so that a block with nothing to see gives no NaN
 class ReferenceKernels:
     name = "reference"
 
-    def encode(
-        self, layout: PageLayout, rows: mx.array, first_page: int, shaping: Shaping
-    ) -> mx.array:
-        return pages.encode(layout, rows, first_page, shaping)
+    encode = staticmethod(pages.encode)
 
     def attend(
         self, window: Window, queries: mx.array, scale: float, sinks: mx.array | None
@@ -35,7 +32,7 @@ class ReferenceKernels:
         for index, (keys, values, visible) in enumerate(_blocks(window)):
             if index > 1:
                 mx.eval(out, total)  # or the graph would dequantize all blocks before using any
-            scores = mx.where(visible, q @ keys[:, None].swapaxes(-1, -2), _MASKED)
+            scores = mx.where(visible, q @ mx.array(keys)[:, None].swapaxes(-1, -2), _MASKED)
             new_top = mx.maximum(top, scores.max(axis=-1, keepdims=True))
             weights, fade = mx.exp(scores - new_top), mx.exp(top - new_top)
             total = total * fade + weights.sum(axis=-1, keepdims=True)
@@ -44,7 +41,7 @@ class ReferenceKernels:
         return (out / total).astype(queries.dtype).reshape(queries.shape)
 
 
-def _blocks(window: Window) -> Iterator[tuple[mx.array, mx.array, mx.array]]:
+def _blocks(window: Window) -> Iterator[tuple[Array, Array, mx.array]]:
     """Keys, values (heads, tokens, dim) and which query sees which: exact first, then packed."""
     buffers, spec = window.buffers, window.spec
     positions = range(window.start, window.start + window.length)
@@ -58,8 +55,8 @@ def _blocks(window: Window) -> Iterator[tuple[mx.array, mx.array, mx.array]]:
     at = mx.where(rows < LEADING, rows, rows + shift)
     causal = at <= mx.array(list(positions))[:, None]
     yield (
-        buffers.exact_keys[:, : len(rows)].astype(mx.float32),
-        buffers.exact_values[:, : len(rows)].astype(mx.float32),
+        mx.array(buffers.exact_keys[:, : len(rows)], mx.float32),
+        mx.array(buffers.exact_values[:, : len(rows)], mx.float32),
         causal & ((at < LEADING) | (at >= packed_end)),
     )
 

@@ -29,7 +29,7 @@ def random_window(
         pages.encode(layout, rows(_DISTINCT_PAGES * PAGE), 1)
         for layout in (spec.format.keys, spec.format.values)
     ]
-    paged = [xp.array(words.take(np.arange(packed), axis=1, mode="wrap")) for words in sides]
+    paged = [xp.array(np.take(words, np.arange(packed), axis=1, mode="wrap")) for words in sides]
     exact = [rows(tokens - exact_shift(tail_page) + _SPARE_ROWS) for _ in sides]
     exact[0][:, 0] += sink
     buffers = Buffers(*paged, *(xp.array(side).astype(dtype) for side in exact))

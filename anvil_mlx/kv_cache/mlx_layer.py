@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 
 from ..errors import AnvilError
 from ..kernels.interface import Kernels, LayerSpec, Window, exact_shift
-from ..turboquant.arrays import to_float16
+from ..turboquant.arrays import Array, to_float16
 from .batch import NO_KEYS, BatchedAttention
 from .paged import PagedCache
 from .sequence import LayerCache
@@ -77,13 +77,12 @@ class MlxLayerCache(PagedCache, MlxLayer):
             raise AnvilError(f"A cache holds one sequence, not a batch of {batch}.")
         window = self.open(length)
         buffers, spec = window.buffers, self.spec
-        if keys.dtype != buffers.exact_keys.dtype:
-            keys, values = to_float16(keys), to_float16(values)
+        same_type = keys.dtype == buffers.exact_keys.dtype
         row = window.start - exact_shift(window.tail_page)
-        buffers.exact_keys[:, row : row + length] = keys
-        buffers.exact_values[:, row : row + length] = values
+        buffers.exact_keys[:, row : row + length] = keys if same_type else to_float16(keys)
+        buffers.exact_values[:, row : row + length] = values if same_type else to_float16(values)
         if due := window.due:
-            keys, values = self.page_rows(due)
+            keys, values = cast("tuple[mx.array, mx.array]", self.page_rows(due))
             at, encode = slice(due.start, due.stop), self._kernels.encode
             buffers.key_pages[:, at] = encode(spec.format.keys, keys, due.start, spec.shaping)
             buffers.value_pages[:, at] = encode(spec.format.values, values, due.start, spec.shaping)
@@ -107,7 +106,7 @@ class MlxLayerCache(PagedCache, MlxLayer):
         return "causal" if length > 1 else None
 
     @property
-    def state(self) -> tuple[mx.array, ...]:
+    def state(self) -> tuple[Array, ...]:
         return *self.buffers.arrays, self.keys
 
     def size(self) -> int:

@@ -203,7 +203,7 @@ class PagedCache:
         for layout, side_words, rows in zip(layouts, words, exact, strict=True):
             if kept > first:
                 decoded = pages.dequantize(layout, side_words, self.spec.shaping)[:, first:kept]
-                rows[:, LEADING : LEADING + kept - first] = decoded.astype(rows.dtype)
+                rows[:, LEADING : LEADING + kept - first] = decoded
         self._resize_pages(page_capacity(page))
 
     def _refill(self, cut: _CutPage) -> None:

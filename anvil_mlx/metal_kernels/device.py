@@ -1,13 +1,11 @@
 """The Metal kernels behind the `Kernels` interface."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 
 from ..kernels.interface import MAX_STEP, Window
-from ..turboquant.layout import PageLayout
-from ..turboquant.shaping import Shaping
 from .flash import Flash, Launcher
 from .sources import Kernel
 
@@ -60,23 +58,20 @@ class MetalKernels:
 
     def __init__(self, by_magnitude: bool) -> None:
         self._flash = Flash(MetalGpu(), by_magnitude)
-
-    def encode(
-        self, layout: PageLayout, rows: mx.array, first_page: int, shaping: Shaping
-    ) -> mx.array:
-        return self._flash.encode(layout, rows, first_page, shaping)
+        self.encode = self._flash.encode
 
     def attend(
         self, window: Window, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
         end, step = window.start + window.length, window.length <= MAX_STEP
+        dtype = TYPE_NAMES[queries.dtype]
         if not (window.tail_page or window.pages_for(end - 1 if step else window.start)):
             exact = window.buffers.exact_keys, window.buffers.exact_values
-            keys, values = (rows[None, :, :end].astype(queries.dtype) for rows in exact)
+            keys, values = (cast(mx.array, a)[None, :, :end].astype(queries.dtype) for a in exact)
         elif step:
-            return self._flash.attend(window, queries, scale, sinks, TYPE_NAMES[queries.dtype])
+            return cast(mx.array, self._flash.attend(window, queries, scale, sinks, dtype))
         else:
-            keys, values = self._flash.dequantize(window, TYPE_NAMES[queries.dtype])
+            keys, values = cast(list[mx.array], self._flash.dequantize(window, dtype))
         return _attend_in_parts(queries, keys, values, scale, sinks)
 
 

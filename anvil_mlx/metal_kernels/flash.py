@@ -76,9 +76,9 @@ class Flash:
     def dequantize(self, window: Window, dtype: str) -> list[Array]:
         """Keys and values (1, heads, tokens, dim) as a prefill sees them."""
         spec, buffers, tokens = window.spec, window.buffers, window.start + window.length
-        sizes = tokens, window.pages_for(window.start), window.tail_page
+        extent = tokens, window.pages_for(window.start), window.tail_page
         sizes = self._gpu.constants(
-            (*sizes, buffers.key_pages.shape[1], buffers.exact_keys.shape[1]), "int32"
+            (*extent, buffers.key_pages.shape[1], buffers.exact_keys.shape[1]), "int32"
         )
         return [
             self._gpu.launcher(

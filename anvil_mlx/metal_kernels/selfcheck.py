@@ -121,7 +121,7 @@ def _errors(variant: Variant) -> dict[str, float]:
 
     spec, rows = inputs[0].spec, inputs[0].buffers.exact_keys[:, :PAGE]
     for side, layout in ("keys", spec.format.keys), ("values", spec.format.values):
-        errors[f"encoding {side}"] = _extra_loss(kernels, spec, layout, rows)
+        errors[f"encoding {side}"] = _extra_loss(kernels, spec, layout, mx.array(rows))
     return errors
 
 

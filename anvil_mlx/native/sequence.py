@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -108,7 +108,7 @@ class Sequence:
     def fetch_token(self, drafted: int | None = None) -> int:
         """Wait for the oldest token drawn, and hand out its text. `drafted` was the guess at it."""
         drawn = self.pending.popleft()
-        token = drawn.token.item()
+        token = cast(int, drawn.token.item())
         self._timer.tick()
         self.tokens.append(token)
         self.accepted += token == drafted

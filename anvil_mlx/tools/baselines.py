@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..errors import AnvilError
 from ..native.runners.base import Rounding
+from ..turboquant.arrays import Array
 from ..turboquant.rotation import fwht, hadamard_size
 
 
@@ -17,7 +18,7 @@ class Baseline(NamedTuple):
     bits: float
 
 
-def _block(rows: NDArray) -> int:
+def _block(rows: Array) -> int:
     if rows.shape[-1] % 32:
         raise AnvilError(
             f"The baselines need a head size in multiples of 32, not {rows.shape[-1]}."
@@ -25,12 +26,12 @@ def _block(rows: NDArray) -> int:
     return min(hadamard_size(rows.shape[-1]), 64)
 
 
-def _affine(rows: NDArray, is_key: bool) -> NDArray:
+def _affine(rows: Array, is_key: bool) -> NDArray:
     words, scales, biases = mx.quantize(mx.array(rows), _block(rows), bits=4)
     return np.array(mx.dequantize(words, scales, biases, _block(rows), bits=4))
 
 
-def _rotated_q4_0(rows: NDArray, is_key: bool) -> NDArray:
+def _rotated_q4_0(rows: Array, is_key: bool) -> NDArray:
     """llama.cpp turns keys by the largest Hadamard block that fits, and values by one of 64."""
     block, kind = _block(rows), gguf.GGMLQuantizationType.Q4_0
     rotated = fwht(np.array(rows).reshape(-1, hadamard_size(rows.shape[-1]) if is_key else block))

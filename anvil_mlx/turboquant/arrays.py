@@ -1,11 +1,14 @@
 """The codec is written once, against the functions that NumPy and MLX share."""
 
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, Union
 
-# A numpy.ndarray or an mlx.core.array. The two libraries' stubs have no type in common, and mypy
-# cannot follow `namespace` from an array to its module, so this is not checked.
-Array: TypeAlias = Any
+import numpy as np
+
+if TYPE_CHECKING:
+    import mlx.core as mx
+
+Array: TypeAlias = Union[np.ndarray, "mx.array"]
 
 FLOAT16_MAX = 65504.0
 

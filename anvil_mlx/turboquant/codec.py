@@ -64,7 +64,7 @@ def quantize(x: ArrayLike, bits: int, *, unbiased: bool = False) -> Packed:
         scales = unbiased_scale(rotated, levels[codes])
     in_range = (scales == 0) | ((scales >= np.finfo(np.float16).tiny) & (scales <= FLOAT16_MAX))
     scale_type = np.float16 if in_range.all() else np.float32
-    return Packed(pack(codes, bits), scales.astype(scale_type), bits, dim)
+    return Packed(np.asarray(pack(codes, bits)), np.asarray(scales, scale_type), bits, dim)
 
 
 def dequantize(packed: Packed) -> NDArray[np.float32]:

@@ -12,6 +12,7 @@ For 3 bits, 24 codes are plain nibbles and the last 8 are the nibbles' top bits.
 from collections.abc import Sequence
 from functools import cache, reduce
 from operator import or_
+from typing import Any
 
 from .arrays import Array, namespace
 
@@ -37,7 +38,7 @@ def each_slot(bits: int, value: int) -> int:
     return sum(value << shift for shift in slot_shifts(bits))
 
 
-def full_words(stored: Sequence[Array], bits: int) -> list[Array]:
+def full_words(stored: Sequence[Any], bits: int) -> list[Any]:
     """A run's full words. The bits of a slot above its code are left as rubbish.
 
     Works on anything with shifts and masks, which includes the CPU kernels' vectors.

@@ -106,7 +106,7 @@ def _page_means(rows: Array, first_page: int) -> Array:
     return to_float16(total / counted.sum(axis=-2, keepdims=True))
 
 
-def _balances(layout: PageLayout, shaping: Shaping | None) -> list[Array]:
+def _balances(layout: PageLayout, shaping: Shaping | None) -> list[Array | float]:
     if not (shaping and layout.has_mean):
         return [1.0] * len(layout.planes)
     return [shaping.balances[:, index, None, None] for index in range(len(layout.planes))]
@@ -154,7 +154,7 @@ def _round(plane: Plane, rotated: Array, metric: Array | None) -> tuple[Array, A
     return codes, unbiased_scale(x, rounded) * spread
 
 
-def _dequantize_plane(plane: Plane, codes: Array, scales: Array, balance: Array) -> Array:
+def _dequantize_plane(plane: Plane, codes: Array, scales: Array, balance: Array | float) -> Array:
     xp = namespace(codes)
     rotated = xp.array(plane.levels)[codes] * scales
     return rotated @ xp.array(rotation_matrix(plane.dim, plane.seed)).T / balance

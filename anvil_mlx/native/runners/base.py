@@ -127,7 +127,7 @@ class Runner(ABC):
         raise NotImplementedError("Only a runner that holds the whole model can do this.")
 
     @abstractmethod
-    def forward(self, feeds: Sequence[Feed]) -> list[Array]:
+    def forward(self, feeds: Sequence[Feed]) -> Sequence[Array]:
         """For each feed, float32 logits (outputs, vocabulary). They may be lazy."""
 
     @abstractmethod

@@ -78,7 +78,7 @@ class CpuRunner(Runner):
                 (window.buffers.exact_values, False),
             ):
                 new = exact[:, row : row + window.length]
-                new[:] = rounding(new.astype(np.float32), is_key)
+                new[:] = rounding(np.array(new, np.float32), is_key)
 
         return _WatchedCache(self.new_cache(EXACT), round_new_rows)
 
@@ -97,7 +97,7 @@ class CpuRunner(Runner):
         rows: list[int] = []  # of the tokens that need logits
         spans = []
         for feed in feeds:
-            tokens += feed.tokens
+            tokens += map(int, feed.tokens)
             spans.append(slice(len(rows), len(rows) + feed.outputs))
             rows += range(len(tokens) - feed.outputs, len(tokens))
         angles = np.concatenate(
@@ -127,7 +127,7 @@ class CpuRunner(Runner):
 
         def note(layer: int, window: Window, queries: NDArray) -> None:
             keys = window.buffers.exact_keys[:, : window.length]
-            seen.append(Observation(layer, queries.copy(), keys.astype(np.float32)))
+            seen.append(Observation(layer, queries.copy(), np.array(keys, np.float32)))
 
         self.forward([Feed(tokens, _WatchedCache(self.new_cache(EXACT), note), outputs=0)])
         return seen

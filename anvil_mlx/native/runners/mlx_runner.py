@@ -14,6 +14,7 @@ from ...kernels.reference import ReferenceKernels
 from ...kv_cache.mlx_layer import MlxLayer, MlxLayerCache
 from ...kv_cache.mlx_lm_layers import as_layer
 from ...kv_cache.sequence import SequenceCache
+from ...turboquant.arrays import Array
 from ..mlx_lm_adapter import attention_hook, rollback
 from ..mlx_lm_adapter.quantization import weight_bytes
 from ..mlx_lm_adapter.rollback import Tape
@@ -122,7 +123,7 @@ class MlxRunner(Runner):
             # Nothing else asks for these while drafts are off, and their graph would grow.
             mx.async_eval(_states(feed.cache.mtp))
 
-    def launch(self, arrays: Iterable[mx.array]) -> None:
+    def launch(self, arrays: Iterable[Array]) -> None:
         mx.async_eval(list(arrays))
 
     def _forward_together(self, feeds: list[Feed]) -> list[mx.array]:
@@ -208,6 +209,6 @@ class _Observer(ReferenceKernels):
     def attend(
         self, window: Window, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
-        keys = window.buffers.exact_keys[:, : window.length]
+        keys = mx.array(window.buffers.exact_keys[:, : window.length])
         self.seen.append((window.spec, queries[0].astype(mx.float32), keys.astype(mx.float32)))
         return super().attend(window, queries, scale, sinks)

@@ -28,12 +28,12 @@ class DraftModel:
             )
         prefix.tokens = np.append(prefix.tokens, np.array(new, np.int32))
 
-        guesses = [logits[0, : self._vocabulary].argmax().item()]
+        guesses = [int(logits[0, : self._vocabulary].argmax())]
         rewinds = prefix.cache.always_rewinds
         saved = None if rewinds or depth == 1 else prefix.cache.snapshot()
         while len(guesses) < depth:
             (logits,) = runner.forward([Feed(guesses[-1:], prefix.cache, outputs=1)])
-            guesses.append(logits[0, : self._vocabulary].argmax().item())
+            guesses.append(int(logits[0, : self._vocabulary].argmax()))
         if saved:
             prefix.cache.restore(saved)
         elif rewinds:

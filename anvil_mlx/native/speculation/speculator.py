@@ -97,7 +97,7 @@ class Speculator:
         if feed.outputs == 1:
             return 1
         draft, kept = feed.tokens[1:], 1
-        for guess in draft:
+        for guess in map(int, draft):
             if sequence.fetch_token(guess) != guess or sequence.finish_reason:
                 break
             sequence.draw(logits[kept])
