@@ -7,14 +7,8 @@ from .errors import AnvilError, ContextOverflowError, OptionError
 
 if TYPE_CHECKING:
     from .api.fitting import FitReport, fit
-    from .api.generation import (
-        GenerationResponse,
-        generate,
-        load,
-        make_prompt_cache,
-        stream_generate,
-    )
-    from .api.model import Model, Tokenizer
+    from .api.generation import generate, load, make_prompt_cache, stream_generate
+    from .api.model import GenerationResponse, Model, Tokenizer
 
 __all__ = [
     "AnvilError",

@@ -172,6 +172,4 @@ def answer_limit(request: Request, info: EngineInfo, earlier_tokens: int = 0) ->
 def check_token_ids(tokens: Sequence[int], vocabulary: int) -> None:
     for token in min(tokens), max(tokens):
         if not 0 <= token < vocabulary:
-            raise AnvilError(
-                f"{token} is no token of this model: its ids are 0 to {vocabulary - 1}."
-            )
+            raise AnvilError(f"{token} is no token of this model: ids are 0 to {vocabulary - 1}.")

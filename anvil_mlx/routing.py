@@ -82,9 +82,7 @@ def open_engine(
         log.warning("%s", route.advice)
     if route.engine != "native":
         if any(changes):
-            raise OptionError(
-                "On llama.cpp, a model takes no adapter and no changes to its config."
-            )
+            raise OptionError("On llama.cpp, a model takes no adapter and no config changes.")
         # Each slot takes a whole context there, which a script would seldom use.
         return open_llama_cpp(files, route, options, slots if threaded else 1)
     from .native.engine import NativeEngine, ThreadedEngine

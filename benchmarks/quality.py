@@ -14,7 +14,8 @@ import numpy as np
 
 from anvil_mlx import load
 from anvil_mlx.cache_types import PRESETS
-from anvil_mlx.native.runners.base import CacheSettings, all_logits
+from anvil_mlx.kv_cache.settings import CacheSettings
+from anvil_mlx.native.runners.base import all_logits
 from anvil_mlx.tools.bench import gguf_export
 
 TOKENS = 2048  # the second half is scored

@@ -163,7 +163,7 @@ def test_ranks_do_not_outlive_a_killed_command(tiny, hosts):
         ("llama", {"num_attention_heads": 3, "num_key_value_heads": 3}, {}, "3 heads do not"),
         ("llama", {"num_attention_heads": 6, "num_key_value_heads": 3}, {}, "sizes do not divide"),
         ("llama", {}, {"kernels": "cpu"}, "they run on one machine"),
-        ("llama", {}, {"disk_cache": "1GB"}, "in memory only"),
+        ("llama", {}, {"disk_cache": "1GB"}, "stay in memory"),
     ],
 )
 def test_what_cannot_be_split_is_refused_before_any_launch(

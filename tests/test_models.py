@@ -12,8 +12,8 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 import anvil_mlx
 from anvil_mlx.kernels.reference import ReferenceKernels
 from anvil_mlx.kv_cache.paged import PagedCache
+from anvil_mlx.kv_cache.settings import EXACT
 from anvil_mlx.native.calibration import key_profiles
-from anvil_mlx.native.runners.base import EXACT
 from anvil_mlx.turboquant import pages
 from anvil_mlx.turboquant.shaping import Shaping
 

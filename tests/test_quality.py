@@ -13,11 +13,11 @@ from mlx_lm.models.cache import QuantizedKVCache
 
 import anvil_mlx
 from anvil_mlx.derived import entries, upkeep
+from anvil_mlx.kv_cache.settings import EXACT, CacheSettings
 from anvil_mlx.metal_kernels import selfcheck
 from anvil_mlx.native.backends.on_mlx import MlxBackend
 from anvil_mlx.native.calibration import auto_preset
 from anvil_mlx.native.calibration.divergence import compare
-from anvil_mlx.native.runners.base import EXACT, CacheSettings
 from anvil_mlx.native.runners.cpu_runner import CpuRunner
 from anvil_mlx.tools import evaluation
 from anvil_mlx.tools.baselines import BASELINES

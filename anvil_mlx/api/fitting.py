@@ -143,11 +143,11 @@ def _llama_cpp_plans(files: GgufModel, route: routing.Route, options: ModelOptio
 
 def _native_plans(source: catalog.Metadata, options: ModelOptions, nodes: int | None) -> _Plans:
     from ..gguf_import.repack import repacked_bytes
+    from ..kv_cache.settings import CacheSettings
     from ..native.calibration import auto_preset
     from ..native.loading.identity import model_key
     from ..native.loading.load_plan import LoadPlan
     from ..native.mlx_lm_adapter import checkpoint
-    from ..native.runners.base import CacheSettings
 
     files, notes, weights = source.files, [], None
     if isinstance(files, ModelFolder) and source.hub_weights_bytes is None and files.weight_files:

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
@@ -16,7 +15,14 @@ from ..native.changes import Changes
 from ..options import ModelOptions, Sampling, build, parse_options, texts
 from ..store import catalog
 from .llama_cpp_model import LlamaCppModel, LlamaCppTokenizer
-from .model import MlxLmArguments, Model, OptionValue, PromptCacheLayer, Tokenizer
+from .model import (
+    GenerationResponse,
+    MlxLmArguments,
+    Model,
+    OptionValue,
+    PromptCacheLayer,
+    Tokenizer,
+)
 
 if TYPE_CHECKING:
     import mlx.core as mx
@@ -28,38 +34,15 @@ Config: TypeAlias = Mapping[str, object]
 _SLOTS = 16  # generators that a script can read in turns
 
 
-@dataclass
-class GenerationResponse:
-    """One generated token. The fields are those of mlx-lm's class."""
-
-    text: str
-    token: int
-    logprobs: "mx.array | None"  # lazy, over the vocabulary, before sampling. None on llama.cpp.
-    from_draft: bool
-    prompt_tokens: int
-    prompt_tps: float
-    generation_tokens: int
-    generation_tps: float
-    peak_memory: float  # GB
-    finish_reason: str | None = None
-
-
 @overload
-def load(
-    path_or_hf_repo: str | Path,
-    tokenizer_config: Config | None = None,
-    model_config: Config | None = None,
-    adapter_path: str | None = None,
-    lazy: bool = False,
-    return_config: Literal[False] = False,
-    revision: str | None = None,
-    **options: OptionValue,
-) -> tuple[Model, Tokenizer]: ...
-@overload
-def load(
+def load(  # type: ignore[overload-overlap]
     path_or_hf_repo: str | Path, *, return_config: Literal[True], **options: OptionValue | Config
 ) -> tuple[Model, Tokenizer, Config]: ...
-def load(  # type: ignore[misc]  # the second overload takes the same names as keywords
+@overload
+def load(
+    path_or_hf_repo: str | Path, *changes: Config | str | None, **options: OptionValue | Config
+) -> tuple[Model, Tokenizer]: ...
+def load(  # type: ignore[misc]  # the overloads take the same names as keywords
     path_or_hf_repo: str | Path,
     tokenizer_config: Config | None = None,
     model_config: Config | None = None,
@@ -132,11 +115,9 @@ def stream_generate(
     if not isinstance(model, Model):
         raise AnvilError("Load the model with anvil_mlx.load, or generate with mlx_lm.")
     request = Request(tokens, build(Sampling, values), max_tokens if max_tokens > 0 else None)
-    arguments = MlxLmArguments(
-        draft_model, sampler, logits_processors, prompt_cache, prefill_step_size
-    )
+    extra = MlxLmArguments(draft_model, sampler, logits_processors, prompt_cache, prefill_step_size)
     timer, cached = TokenTimer(), None
-    with closing(model.continuation(request, texts(stop), arguments)) as events:
+    with closing(model.continuation(request, texts(stop), extra)) as events:
         for event in events:
             if isinstance(event, Prefill):
                 cached = event.done if cached is None else cached

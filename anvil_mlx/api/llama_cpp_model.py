@@ -43,9 +43,8 @@ class LlamaCppTokenizer:
     def __init__(self, engine: LlamaCppEngine) -> None:
         self._engine = engine
         self.chat_template = engine.info.chat_template
-        self.bos_token, self.eos_token = map(
-            engine.info.special_tokens.get, ("bos_token", "eos_token")
-        )
+        self.bos_token = engine.info.special_tokens.get("bos_token")
+        self.eos_token = engine.info.special_tokens.get("eos_token")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         start = self._engine.info.start_tokens if add_special_tokens else ()

@@ -1,7 +1,8 @@
-"""What `load` returns, on either engine."""
+"""The types of the Python API, on either engine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
@@ -13,6 +14,22 @@ if TYPE_CHECKING:
     import mlx.core as mx
 
 OptionValue: TypeAlias = str | float | bool | Path | None  # as its flag takes it
+
+
+@dataclass
+class GenerationResponse:
+    """One generated token. The fields are those of mlx-lm's class."""
+
+    text: str
+    token: int
+    logprobs: "mx.array | None"  # lazy, over the vocabulary, before sampling. None on llama.cpp.
+    from_draft: bool
+    prompt_tokens: int
+    prompt_tps: float
+    generation_tokens: int
+    generation_tps: float
+    peak_memory: float  # GB
+    finish_reason: str | None = None
 
 
 class PromptCacheLayer(Protocol):

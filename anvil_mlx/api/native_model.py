@@ -43,12 +43,11 @@ class NativeModel(Model):
         draft_model, sampler, processors, prompt_cache, prefill_step_size = arguments
         engine, speculator = self.engine, self._speculator(draft_model)
         cache = self._adopt(prompt_cache) if prompt_cache else None
+        theirs = (sampler or processors) and MlxLmSampler(request.tokens, sampler, processors or ())
         sequence = engine.sequence(
             request,
             cache.offset if cache else 0,
-            sampler=MlxLmSampler(request.tokens, sampler, processors or ())
-            if sampler or processors
-            else None,
+            sampler=theirs or None,
             chunk=prefill_step_size,
             keep_logits=True,
             drop_first_space=True,
@@ -58,15 +57,17 @@ class NativeModel(Model):
             self._borrowed[id(cache.for_model[0])] = borrowed
             # The caller may stop reading inside an accepted draft, which a trim must then undo.
             speculator = speculator if cache.always_rewinds else Speculator()
-            return borrowed.watch(
-                until_stop(engine.run_alone(sequence, borrowed, speculator), stops)
-            )
+            events = engine.run_alone(sequence, borrowed, speculator)
+            return borrowed.watch(until_stop(events, stops))
         if draft_model:
             return until_stop(engine.run_alone(sequence, engine.caches, speculator), stops)
         return until_stop(engine.run(sequence), stops)
 
-    def log_probabilities(self, logits: Array) -> mx.array:
-        return log_probabilities(logits)
+    @staticmethod
+    def log_probabilities(logits: Array) -> mx.array:
+        """Lazy, so a caller who does not look pays only for a copy."""
+        logits = mx.array(logits)
+        return logits - mx.logsumexp(logits, keepdims=True)
 
     def make_cache(self, **changes: Any) -> list[PromptCacheLayer]:
         settings = self.loaded.settings
@@ -81,9 +82,8 @@ class NativeModel(Model):
     def __call__(self, inputs: mx.array, cache: list[PromptCacheLayer] | None = None) -> mx.array:
         if inputs.ndim != 2 or not inputs.size or (cache is not None and len(inputs) > 1):
             raise AnvilError(f"Expected token ids of shape (1, tokens), not {inputs.shape}.")
-        return mx.stack(
-            [self._logits(ids, cache or self.make_cache()) for ids in np.array(inputs).tolist()]
-        )
+        rows = np.array(inputs).tolist()
+        return mx.stack([self._logits(ids, cache or self.make_cache()) for ids in rows])
 
     def _logits(self, tokens: list[int], layers: list[PromptCacheLayer]) -> mx.array:
         cache, runner = self._adopt(layers), self.loaded.runner
@@ -124,19 +124,11 @@ def cache_for_mlx_lm(
     if settings.compressed:
         if "anvil_profiles" not in vars(model):
             # Loud channels are a trait of the weights, and show on random tokens too.
-            noise = np.random.default_rng(0).integers(
-                structure.vocabulary, size=key_profiles.TOKENS
-            )
-            sample = tokenizer.encode(key_profiles.sample_text()) if tokenizer else noise.tolist()
+            ids = np.random.default_rng(0).integers(structure.vocabulary, size=key_profiles.TOKENS)
+            sample = tokenizer.encode(key_profiles.sample_text()) if tokenizer else ids.tolist()
             vars(model)["anvil_profiles"] = key_profiles.measure(runner, model, structure, sample)
         runner.profiles = vars(model)["anvil_profiles"]
     return runner.new_cache(settings).for_model
-
-
-def log_probabilities(logits: Array) -> mx.array:
-    """Lazy, so a caller who does not look pays only for a copy."""
-    logits = mx.array(logits)
-    return logits - mx.logsumexp(logits, keepdims=True)
 
 
 class MlxLmSampler:
@@ -156,7 +148,7 @@ class MlxLmSampler:
         processed = mx.array(logits)[None]
         for processor in self._processors:
             processed = processor(self._tokens, processed)
-        token = self._sampler(log_probabilities(processed)).reshape(1)
+        token = self._sampler(NativeModel.log_probabilities(processed)).reshape(1)
         if self._processors:
             self._tokens = mx.concatenate([self._tokens, token.astype(self._tokens.dtype)])
         return token

@@ -189,10 +189,8 @@ def _start_row(
         values: Pointer, weights: Pointer, count: Value, sums: list[Value]
     ) -> list[Value]:
         def add(t: Value, sums: list[Value]) -> list[Value]:
-            value = load_row(values + t * dim, dim)
-            return [
-                from_half(x).fma(weights.scalar(t), y) for x, y in zip(value, sums, strict=True)
-            ]
+            value = map(from_half, load_row(values + t * dim, dim))
+            return [x.fma(weights.scalar(t), y) for x, y in zip(value, sums, strict=True)]
 
         return loop(select(split > 0, count.like(0), count), add, sums)  # split 0 reports these
 

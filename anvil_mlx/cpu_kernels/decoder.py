@@ -71,9 +71,7 @@ class Decoder:
         self._scratch = allocate((pool.threads, matmul.scratch_bytes(widest)), np.uint8)
 
         self._embed = _embedder(weights.embedding.encoding.name)
-        self._body = BatchProgram(
-            [step for i in range(len(specs)) for step in self._layer_steps(i)]
-        )
+        self._body = BatchProgram([s for i in range(len(specs)) for s in self._layer_steps(i)])
         self._lm_head = BatchProgram(
             self._linear(self._hidden, weights.lm_head, self._logits, STORE, weights.norm)
         )
@@ -118,10 +116,8 @@ class Decoder:
 
     def _prepare(self, tokens: Sequence[int], windows: Windows, angles: Floats) -> None:
         tasks = self._attention.prepare(windows, angles)
-        if (
-            len(tokens) != len(angles)
-            or not 0 <= min(tokens) <= max(tokens) < self._weights.vocabulary
-        ):
+        in_range = 0 <= min(tokens) <= max(tokens) < self._weights.vocabulary
+        if len(tokens) != len(angles) or not in_range:
             raise ValueError(f"Each position needs a token id under {self._weights.vocabulary}.")
         tasks[Work.ROWS] = self._pool.threads * min(len(tokens) // 8 + 1, 6)
         self._body.divide(len(tokens), tasks)

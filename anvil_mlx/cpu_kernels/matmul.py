@@ -269,9 +269,7 @@ def _integer_products(
                     if encoding.bits == 4:
                         sums[at] = dot_bytes(sums[at], share, small=True)
                     else:
-                        sums[at] = reduce(
-                            lambda total, pair: dot_words(total, *pair), share, sums[at]
-                        )
+                        sums[at] = reduce(lambda x, pair: dot_words(x, *pair), share, sums[at])
             return sums
 
         # Each run of lines has its scales, and perhaps biases, for the block's two halves.
@@ -279,9 +277,7 @@ def _integer_products(
         if encoding.bits == 16:
             runs = [[(scale, None) for scale in load_row(header.of(F32), BLOCK)]]
         elif encoding.kind == "s8":
-            runs = [
-                [(group_header(header, half)[run], None) for half in range(2)] for run in (0, 1)
-            ]
+            runs = [[(group_header(header, half)[run], None) for half in (0, 1)] for run in (0, 1)]
         else:
             runs = [[group_header(header, half) for half in range(2)]]
         lines = encoding.group_lines // len(runs)

@@ -62,9 +62,8 @@ def unpack(plane: Plane, page: Pointer, matrix: Pointer, next_page: Pointer) -> 
     """Fill `matrix` as [depth][lane], or [depth / 4][lane][4] bytes, and prefetch `next_page`."""
     bits, shifts = plane.bits, slot_shifts(plane.bits)
     with each(plane.runs) as run, each(plane.lanes // LANES) as chunk:
-        offsets = [
-            (run * bits + i) * plane.lanes + chunk * LANES + plane.start for i in range(bits)
-        ]
+        first = plane.start + run * bits * plane.lanes + chunk * LANES
+        offsets = [first + i * plane.lanes for i in range(bits)]
         for offset in offsets:
             next_page.prefetch(offset)
         words = full_words([page.load(offset) for offset in offsets], bits)

@@ -15,9 +15,7 @@ from .devices import Device, detect, output_of
 # A device's backend is the start of its name in lower case, but for these.
 _BACKENDS = {"rocm": "hip", "mtl": "metal", "gpuopencl": "opencl", "htp": "hexagon"}
 _CPU_LIBRARIES = "blas", "amx", "zendnn", "zdnn"  # listed as devices, though they hold no layer
-_DEVICE = re.compile(
-    r"^\s*(([A-Za-z][A-Za-z-]*)\S*): (.*) \(\d+ MiB, (\d+) MiB free\)", re.MULTILINE
-)
+_DEVICE = re.compile(r"^\s*(([A-Za-z][A-Za-z-]*)\S*): (.*) \(\d+ MiB, (\d+) MiB free\)", re.M)
 _TURBO_RELEASES = "https://github.com/AtomicBot-ai/atomic-llama-cpp-turboquant/releases"
 _TURBO_ASSETS = {
     ("linux", "cuda"): "linux-x64-cuda-13.3",
@@ -91,9 +89,7 @@ def find(named: str | None, arguments: Sequence[str] = ()) -> Build | None:
         # Path would drop the ./ of a program in this folder, and raise for an unknown ~user.
         program = shutil.which(os.path.expanduser(named))  # noqa: PTH111
         if not (program and (build := probe(program, arguments))):
-            raise AnvilError(
-                f"--llama-server {named} is not a program that runs. Try it with --help."
-            )
+            raise AnvilError(f"--llama-server {named} is not a program that runs. Try its --help.")
         return build
     on_path = (shutil.which("llama-server", path=folder) for folder in os.get_exec_path())
     found = (probe(server, arguments) for server in dict.fromkeys(filter(None, on_path)))

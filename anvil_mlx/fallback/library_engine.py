@@ -57,9 +57,8 @@ class LibraryEngine(LlamaCppEngine):
             logits = np.ctypeslib.as_array(
                 llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),)
             )
-            token = int(
-                sampler(logits if allowed is None else np.where(allowed, logits, -np.inf))[0]
-            )
+            masked = logits if allowed is None else np.where(allowed, logits, -np.inf)
+            token = int(sampler(masked)[0])
             answer.append(token)
             ends = llama_cpp.llama_vocab_is_eog(self._vocab, token)
             return Drawn(token, ends, top_logprobs(logits, token, request.logprobs))

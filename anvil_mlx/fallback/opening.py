@@ -58,9 +58,7 @@ def open_fallback(
     config = EngineConfig(info, vocabulary, plan, f16_plan, slots, cells, threads)
     if not build.server:
         if options.llama_args:
-            raise OptionError(
-                "--llama-args needs a llama-server, and only llama-cpp-python was found."
-            )
+            raise OptionError("--llama-args needs a llama-server; only llama-cpp-python was found.")
         from .library_engine import LibraryEngine
 
         return LibraryEngine(config, model.path)

@@ -63,9 +63,7 @@ class MemoryEstimator:
     def available_types(self) -> list[str]:
         if self.model.architecture == "grok":  # quantized values need flash attention
             return ["f16"]
-        in_blocks = all(
-            layer.key_size % 32 == layer.value_size % 32 == 0 for layer in self._layers()
-        )
+        in_blocks = all(x.key_size % 32 == x.value_size % 32 == 0 for x in self._layers())
         turbo = self.build.has_turbo and self.model.architecture != "inkling"
         return [kind for kind in BITS if {"f16": True, "q8_0": in_blocks}.get(kind, turbo)]
 

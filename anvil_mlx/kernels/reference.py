@@ -45,9 +45,7 @@ def _blocks(window: Window) -> Iterator[tuple[Array, Array, mx.array]]:
     """Keys, values (heads, tokens, dim) and which query sees which: exact first, then packed."""
     buffers, spec = window.buffers, window.spec
     positions = range(window.start, window.start + window.length)
-    seen = [
-        window.pages_for(p) for p in (positions if window.length <= MAX_STEP else positions[:1])
-    ]
+    seen = [*map(window.pages_for, positions if window.length <= MAX_STEP else positions[:1])]
     packed_end = mx.array(seen)[:, None] * PAGE
 
     shift = exact_shift(window.tail_page)

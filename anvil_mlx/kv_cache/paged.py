@@ -132,9 +132,7 @@ class PagedCache:
     def restore(self, snapshot: Sequence[Any]) -> None:
         self.offset, self._tail_page, self._sealed, cut, keys, values = snapshot
         self._cut = cut and _CutPage(*cut)
-        self.buffers = replace(
-            self.buffers, exact_keys=copy.copy(keys), exact_values=copy.copy(values)
-        )
+        self.buffers = Buffers(*self.buffers.arrays[:2], copy.copy(keys), copy.copy(values))
 
     def save(self) -> list[object]:
         return [self.buffers.key_pages, self.buffers.value_pages, *self.snapshot()]
@@ -170,9 +168,7 @@ class PagedCache:
             return new
 
         old = self.buffers
-        self.buffers = replace(
-            old, key_pages=resized(old.key_pages), value_pages=resized(old.value_pages)
-        )
+        self.buffers = Buffers(resized(old.key_pages), resized(old.value_pages), *old.arrays[2:])
 
     def _move_tail(self, tail_page: int, rows: int) -> None:
         """New exact buffers of `rows` rows, whose tail starts at `tail_page`."""
@@ -187,9 +183,7 @@ class PagedCache:
 
         old = self.buffers
         if dropped or rows != old.exact_keys.shape[1]:
-            self.buffers = replace(
-                old, exact_keys=moved(old.exact_keys), exact_values=moved(old.exact_values)
-            )
+            self.buffers = Buffers(*old.arrays[:2], moved(old.exact_keys), moved(old.exact_values))
         self._tail_page = tail_page
 
     def _reopen(self, page: int, kept: int) -> None:
@@ -198,7 +192,7 @@ class PagedCache:
         words = [copy.copy(side[:, page : page + 1]) for side in (key_pages, value_pages)]
         self._tail_page = page
         self._cut = _CutPage(page, kept, *words) if kept else None
-        first = 0 if page else LEADING  # the head never left
+        first = 0 if page else LEADING  # the leading tokens never left
         layouts = self.spec.format.keys, self.spec.format.values
         for layout, side_words, rows in zip(layouts, words, exact, strict=True):
             if kept > first:

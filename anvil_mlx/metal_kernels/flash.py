@@ -68,9 +68,8 @@ class Flash:
         page_format = PageFormat(first.kind, first.kind, layout.dim, qjl=len(layout.planes) > 1)
         side = KEYS if first.lanes_are_tokens else VALUES
         encode = kernel("encode", page_format, "uint32", SIDE=side)
-        launch = self._gpu.launcher(
-            encode, (pages, heads, 1), (heads, pages, layout.words), "uint32"
-        )
+        shape = heads, pages, layout.words
+        launch = self._gpu.launcher(encode, (pages, heads, 1), shape, "uint32")
         return launch([rows, *shaping, self._gpu.constants((first_page,), "int32")])
 
     def dequantize(self, window: Window, dtype: str) -> list[Array]:

@@ -151,10 +151,9 @@ class ThreadedEngine(NativeEngine):
         with self._opening:
             self._open = False
         if loaded.done():  # nobody may be left waiting
-            stranded = [self._inbox.get() for _ in range(self._inbox.qsize())]
-            for sequence in filter(
-                None, (*self._scheduler.active, *self._scheduler.waiting, *stranded)
-            ):
+            scheduler = self._scheduler
+            unseen = [self._inbox.get() for _ in range(self._inbox.qsize())]
+            for sequence in *scheduler.active, *scheduler.waiting, *filter(None, unseen):
                 sequence.error = failure
                 sequence.end()
         mx.clear_cache()

@@ -67,6 +67,4 @@ class Vocabulary:
                 description = self.tokenizer.backend_tokenizer.to_str()
             return LLTokenizer(description, n_vocab=self._size, eos_token=ends)
         except (AttributeError, ValueError) as error:
-            raise AnvilError(
-                f"Schemas and logprobs do not work with this tokenizer: {error}"
-            ) from None
+            raise AnvilError(f"Schemas and logprobs fail with this tokenizer: {error}") from None

@@ -20,9 +20,7 @@ class Baseline(NamedTuple):
 
 def _block(rows: Array) -> int:
     if rows.shape[-1] % 32:
-        raise AnvilError(
-            f"The baselines need a head size in multiples of 32, not {rows.shape[-1]}."
-        )
+        raise AnvilError(f"Baselines need a head size in multiples of 32, not {rows.shape[-1]}.")
     return min(hadamard_size(rows.shape[-1]), 64)
 
 

@@ -1,7 +1,7 @@
 """What `anvil doctor` finds: the machine, the kernels that would run, and their self-check."""
 
 import platform
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from typing import Any
 
@@ -40,40 +40,29 @@ def diagnose(options: ModelOptions, files: ModelFiles | None = None) -> dict[str
             raise
         route = routing.Route("llama.cpp", "asked for" if find_spec("mlx_lm") else routing.NO_MLX)
     build = route.build or builds.find(options.llama_server)
-    report["gpus"] = (
-        ", ".join(f"{d.name} ({d.backend})" for d in devices.detect())
-        or "no CUDA, HIP or Vulkan one"
-    )
+    gpus = ", ".join(f"{d.name} ({d.backend})" for d in devices.detect())
+    report["gpus"] = gpus or "no CUDA, HIP or Vulkan one"
     report["llama.cpp"] = (
         f"{build.name} ({build.backend})" if build else f"none. {builds.how_to_get_one()}"
     )
-    report |= {
-        "engine": route.engine,
-        "route": " ".join(filter(None, [route.reason + ".", route.advice])),
-    }
+    report["engine"] = route.engine
+    report["route"] = " ".join(filter(None, [route.reason + ".", route.advice]))
     if route.engine != "native":
         return report | {"kernels": build and build.backend, "checks": []}
     return report | _diagnose_native(options, files)
 
 
 def package_versions() -> dict[str, str]:
-    return {name: found for name in _PACKAGES if (found := _version(name))}
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
+    return {name: found.version for name in _PACKAGES for found in [*distributions(name=name)][:1]}
 
 
 def _diagnose_native(options: ModelOptions, files: ModelFiles | None) -> dict[str, object]:
+    from ..kv_cache.settings import CacheSettings
     from ..metal_kernels import selfcheck
     from ..native.backends import choose_backend
     from ..native.backends.on_mlx import variants
     from ..native.loading.load_plan import LoadPlan
     from ..native.mlx_lm_adapter.checkpoint import lazy_model, model_from_config
-    from ..native.runners.base import CacheSettings
 
     if files:
         is_gguf = isinstance(files, GgufModel)

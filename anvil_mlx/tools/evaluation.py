@@ -7,9 +7,9 @@ import numpy as np
 
 from ..errors import AnvilError
 from ..kv_cache.sequence import SequenceCache
+from ..kv_cache.settings import EXACT, CacheSettings
 from ..native.calibration.divergence import Scores, compare
 from ..native.loading.loader import LoadedModel
-from ..native.runners.base import EXACT, CacheSettings
 from ..turboquant.layout import PAGE
 from .baselines import BASELINES
 
@@ -59,10 +59,8 @@ def evaluate(
     progress: Callable[[int, int], None] = lambda *_: None,
 ) -> list[Quality]:
     """The exact cache comes first. The second half of `length` tokens is scored."""
-    if not model.structure.paged:
-        raise AnvilError(
-            f"This model's cache cannot be compressed: {model.structure.why_not_paged}."
-        )
+    if obstacle := model.structure.why_not_paged:
+        raise AnvilError(f"This model's cache cannot be compressed: {obstacle}.")
     runner, source = model.runner, model.tokenizer.encode(text[: 32 * length])
     length = min(length, len(source))
     if length < FEWEST_TOKENS:

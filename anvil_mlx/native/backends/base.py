@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import mlx.nn as nn
 
+from ...kv_cache.settings import CacheSettings
 from ...memory.budget import Budget, memory_budget
 from ...metal_kernels.selfcheck import Variant
 from ...options import ModelOptions
@@ -14,7 +15,7 @@ from ...turboquant.layout import PAGE
 from ..mlx_lm_adapter import quantization
 from ..mlx_lm_adapter.structure import ModelStructure
 from ..mtp.head import MtpHead
-from ..runners.base import CacheSettings, Runner
+from ..runners.base import Runner
 
 
 @dataclass(frozen=True)

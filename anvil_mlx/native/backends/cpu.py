@@ -7,11 +7,12 @@ import numpy as np
 from ...kernels.interface import CPU_CHUNK, Buffers, LayerSpec
 from ...kernels.reference import ReferenceKernels
 from ...kernels.synthetic import random_window
+from ...kv_cache.settings import CacheSettings
 from ...memory.budget import usable_cores
 from ...metal_kernels.selfcheck import Variant
 from ..mlx_lm_adapter.structure import ModelStructure
 from ..mtp.head import MtpHead
-from ..runners.base import CacheSettings, Runner
+from ..runners.base import Runner
 from .base import Backend
 
 _NUMBA_BYTES = 95 * 2**20

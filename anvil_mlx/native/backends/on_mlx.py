@@ -10,6 +10,7 @@ import mlx.nn as nn
 from ...errors import AnvilError
 from ...kernels.interface import MAX_STEP, MLX_CHUNK, Kernels
 from ...kernels.reference import BLOCK_PAGES, ReferenceKernels
+from ...kv_cache.settings import CacheSettings
 from ...memory.budget import wire
 from ...metal_kernels import device as metal
 from ...metal_kernels import selfcheck
@@ -18,7 +19,6 @@ from ...turboquant.layout import PAGE
 from ..mlx_lm_adapter import checkpoint
 from ..mlx_lm_adapter.structure import FullAttention, ModelStructure
 from ..mtp.head import MtpHead
-from ..runners.base import CacheSettings
 from ..runners.mlx_runner import MlxRunner
 from .base import Backend
 
@@ -71,9 +71,8 @@ class MlxBackend(Backend):
         # Between prefills, their activations' room is free for MLX's pool of freed buffers. So is
         # that of the recurrent state which each step replaces.
         pool = _activation_bytes(structure, self.chunk) + structure.unpaged_bytes(1)[1]
-        device = (
-            "Apple GPU" if self.on_gpu else f"MLX on the {mx.default_device().type.name.upper()}"
-        )
+        kind = mx.default_device().type.name.upper()
+        device = "Apple GPU" if self.on_gpu else f"MLX on the {kind}"
         kernels_for = cache(partial(self._kernels_for, layers))
         return MlxRunner(model, structure, kernels_for, mtp, device, self.chunk, pool)
 

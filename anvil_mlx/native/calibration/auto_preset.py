@@ -13,8 +13,9 @@ from ...cache_types import PRESETS
 from ...derived import entries
 from ...derived.keys import key
 from ...kv_cache.sequence import SequenceCache
+from ...kv_cache.settings import EXACT, CacheSettings
 from ...turboquant.layout import PAGE
-from ..runners.base import EXACT, CacheSettings, Runner
+from ..runners.base import Runner
 from .divergence import FIRST_PACKED, predictions
 
 log = logging.getLogger(__name__)

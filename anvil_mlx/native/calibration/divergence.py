@@ -42,10 +42,9 @@ def predictions(
     """Each chunk's positions, and their log probabilities, of which an unscored chunk has none."""
     for chunk in decoding_chunks(len(tokens) - 1, scored_from, step):
         outputs = len(chunk) if chunk.start >= scored_from else 0
+        feed = Feed(tokens[chunk.start : chunk.stop], cache, outputs)
         with runner.bounded_pool():
-            logs = np.array(
-                runner.forward([Feed(tokens[chunk.start : chunk.stop], cache, outputs)])[0]
-            )
+            logs = np.array(runner.forward([feed])[0])
         for row in logs:
             row -= row.max()
             row -= np.log(np.exp(row).sum())
@@ -72,7 +71,6 @@ def compare(
                 best = logs.argmax(axis=1)
                 divergence = (np.exp(exact) * (exact - logs)).sum(axis=1, dtype=np.float64)
                 likelihood = logs[np.arange(len(logs)), following]
-                own.append(
-                    Scores(divergence, best == exact.argmax(axis=1), likelihood, best == following)
-                )
+                agrees = best == exact.argmax(axis=1)
+                own.append(Scores(divergence, agrees, likelihood, best == following))
     return [Scores(*map(np.concatenate, zip(*own, strict=True))) for own in rows]

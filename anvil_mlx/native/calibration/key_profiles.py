@@ -16,9 +16,10 @@ from safetensors import numpy as safetensors
 
 from ...derived import entries
 from ...derived.keys import key
+from ...kv_cache.settings import KeyProfile, Profiles
 from ...turboquant.layout import LEADING, PAGE
 from ..mlx_lm_adapter.structure import ModelStructure
-from ..runners.base import KeyProfile, Profiles, Runner
+from ..runners.base import Runner
 
 TOKENS = 2 * PAGE
 # Evening out the keys alone is best if the sample's queries are typical. Giving the queries a say
@@ -40,9 +41,7 @@ def measure(
     key_power: dict[int, NDArray] = {}
     for layer, queries, keys in runner.observe(np.resize(tokens, TOKENS).tolist()):
         heads, _, dim = keys.shape
-        power = (
-            np.square(queries[:, LEADING:], dtype=np.float64).reshape(heads, -1, dim).mean(axis=1)
-        )
+        power = np.square(queries[:, LEADING:], dtype=np.float64).reshape(heads, -1, dim).mean(1)
         query_power[layer] = query_power.get(layer, 0) + power  # shared layers add theirs
         pages = np.split(keys[:, LEADING:].astype(np.float64), [PAGE - LEADING], axis=1)
         key_power[layer] = np.mean([page.var(axis=1) for page in pages], axis=0)

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ...errors import AnvilError
 from ...kv_cache.sequence import tree_bytes
+from ...kv_cache.settings import CacheSettings
 from ...memory.budget import memory_budget
 from ...options import ModelOptions
 from ...store import open_files
@@ -23,7 +24,7 @@ from ..backends import choose_backend
 from ..calibration import key_profiles
 from ..mlx_lm_adapter import checkpoint
 from ..mlx_lm_adapter.structure import examine
-from ..runners.base import CacheSettings, Feed
+from ..runners.base import Feed
 from . import sharding
 from .ranks import NEWS
 from .runner import copy_identity

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from ...errors import AnvilError
 from ...kernels.interface import MLX_CHUNK
 from ...kv_cache.sequence import SequenceCache
+from ...kv_cache.settings import CacheSettings, Profiles
 from ...memory.budget import Budget
 from ...options import ModelOptions
 from ...store.files import ModelFiles
-from ..runners.base import CacheSettings, Feed, Profiles, Runner, not_this_models
+from ..runners.base import Feed, Runner, not_this_models
 from .ranks import Ranks
 from .sharding import Split
 
@@ -142,9 +143,8 @@ class ClusterRunner(Runner):
 
     def kernels(self, settings: CacheSettings) -> str:
         """The slowest that any rank has to use."""
-        return max(
-            self._ranks.call("kernels", astuple(settings))[0], key=("metal", "reference").index
-        )
+        used = self._ranks.call("kernels", astuple(settings))[0]
+        return "reference" if "reference" in used else "metal"
 
     def new_cache(self, settings: CacheSettings) -> SequenceCache[RemoteCache]:
         return self._remote_cache(astuple(settings))

@@ -9,6 +9,7 @@ import mlx.nn as nn
 from ...cache_types import PRESETS
 from ...derived.keys import key
 from ...errors import AnvilError, OptionError
+from ...kv_cache.settings import EXACT, CacheSettings
 from ...kv_cache.sizes import layer_bytes
 from ...memory.budget import Budget
 from ...memory.plan import UNSTATED_CTX, MemoryPlan, Sizes
@@ -21,7 +22,6 @@ from ..cluster.sharding import Part, rehearse
 from ..mlx_lm_adapter.checkpoint import BAD_CONFIG, gist, lazy_model, loadable
 from ..mlx_lm_adapter.quantization import bits_to_quantize
 from ..mlx_lm_adapter.structure import ModelStructure, examine
-from ..runners.base import EXACT, CacheSettings
 from ..speculation import choice
 from . import memory_estimate
 

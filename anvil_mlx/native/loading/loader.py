@@ -8,6 +8,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ...derived.keys import key
 from ...errors import OptionError
+from ...kv_cache.settings import CacheSettings
 from ...memory.budget import Budget, release_freed_memory
 from ...memory.plan import MemoryPlan
 from ...options import ModelOptions
@@ -18,7 +19,7 @@ from ..changes import UNCHANGED, Changes
 from ..cluster.runner import ClusterRunner
 from ..mlx_lm_adapter import checkpoint, rollback
 from ..mlx_lm_adapter.structure import ModelStructure
-from ..runners.base import CacheSettings, Runner
+from ..runners.base import Runner
 from ..speculation.choice import check_same_tokenizer
 from ..speculation.draft_model import DraftModel
 from ..speculation.lookup import Lookup
@@ -167,9 +168,7 @@ def _hosts(options: ModelOptions, changes: Changes) -> "Hostfile | None":
     if changes.model_config or changes.adapter_path:
         raise OptionError("With a hostfile, a model takes no adapter and no changes to its config.")
     if options.disk_cache not in (0, ModelOptions.disk_cache):
-        raise OptionError(
-            "With --hostfile, prompts are cached in memory only. Leave out --disk-cache."
-        )
+        raise OptionError("With --hostfile, prompts stay in memory. Leave out --disk-cache.")
     from ..cluster import hostfile  # pydantic is slow to import
 
     return hostfile.read(options.hostfile)

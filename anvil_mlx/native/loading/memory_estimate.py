@@ -1,11 +1,11 @@
 """What one machine's part of a model needs in memory, from its lazy form."""
 
+from ...kv_cache.settings import CacheSettings
 from ...kv_cache.sizes import exact_bytes, layer_bytes
 from ...memory.plan import Sizes
 from ..backends.base import Backend
 from ..cluster.sharding import Part
 from ..mlx_lm_adapter.structure import ModelStructure
-from ..runners.base import CacheSettings
 
 _RUNTIME_BYTES = 105 * 2**20  # Python, MLX and transformers, measured on Linux with SmolLM2
 # The tokenizer, and llguidance's, which a schema or logprobs build. Until then, a first start's

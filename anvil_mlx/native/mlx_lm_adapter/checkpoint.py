@@ -11,15 +11,9 @@ from typing import Any, cast
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path, tree_unflatten
+from mlx_lm import utils
 from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from mlx_lm.utils import (
-    _decode_tagged_floats,
-    _get_classes,
-    load_adapters,
-    load_model,
-    load_tokenizer,
-)
 from transformers import PreTrainedConfig
 
 from ...errors import AnvilError
@@ -88,9 +82,8 @@ def model_from_config(files: ModelFiles) -> nn.Module:
         Path(folder, "config.json").write_text(json.dumps(files.config))
         model, config = _build(files, Path(folder), strict=False, get_model_classes=_weightless)
     _refuse_guesses(files, model)
-    model.set_dtype(
-        {"float32": mx.float32, "float16": mx.float16}.get(files.weights_type or "", mx.bfloat16)
-    )
+    floats = {"float32": mx.float32, "float16": mx.float16}
+    model.set_dtype(floats.get(files.weights_type or "", mx.bfloat16))
     if stored := config.get("quantization"):
         try:
             quantize_as_stored(model, files.text_config, stored)
@@ -137,7 +130,7 @@ def fill(module: nn.Module, weights: dict[str, mx.array], config: dict[str, Any]
 def _fuse_adapter(model: nn.Module, path: str) -> None:
     try:
         with staged(user_path(path)) as folder:
-            load_adapters(model, str(folder))
+            utils.load_adapters(model, str(folder))
     except (*BAD_CONFIG, OSError) as error:
         raise AnvilError(f"Cannot load the adapter {path}: {gist(error)}") from error
     fused = [(name, m.fuse()) for name, m in model.named_modules() if hasattr(m, "fuse")]
@@ -147,16 +140,13 @@ def _fuse_adapter(model: nn.Module, path: str) -> None:
 
 def tokenizer_of(files: ModelFiles, options: ModelOptions, changes: Changes) -> TokenizerWrapper:
     # Anvil checks lengths itself, so the tokenizer need not warn about them.
-    extra = {
-        "trust_remote_code": options.trust_remote_code,
-        "model_max_length": 2**62,
-        **changes.tokenizer_config,
-    }
+    usual = {"trust_remote_code": options.trust_remote_code, "model_max_length": 2**62}
+    extra = {**usual, **changes.tokenizer_config}
     if "repacked_type" in files.config:  # or transformers would judge a config that is mlx-lm's
         extra["config"] = PreTrainedConfig()
     try:
         with staged(files.path) as folder:
-            return load_tokenizer(folder, extra, eos_token_ids=files.end_tokens)
+            return utils.load_tokenizer(folder, extra, eos_token_ids=files.end_tokens)
     except Exception as error:  # tokenizers raises plain Exceptions
         raise AnvilError(f"Cannot load the tokenizer of {files.path}: {gist(error)}") from error
 
@@ -179,7 +169,7 @@ class _Float32Experts(SwitchLinear):
 
 def _build(files: ModelFiles, folder: Path, **options: object) -> tuple[nn.Module, dict[str, Any]]:
     """The model, and its config as mlx-lm has completed it."""
-    config = _decode_tagged_floats(files.config)  # a deep copy, which mlx-lm's models may change
+    config = utils._decode_tagged_floats(files.config)  # a deep copy, which models may change
     for level in config, config.get("text_config") or {}:
         rope = level.get("rope_parameters")
         if isinstance(rope, dict) and "rope_theta" in rope and "rope_theta" not in level:
@@ -192,7 +182,7 @@ def _build(files: ModelFiles, folder: Path, **options: object) -> tuple[nn.Modul
         # mlx-lm wants this one level below where the checkpoints have it.
         inner.setdefault("tie_word_embeddings", config.get("tie_word_embeddings", False))
     try:
-        return load_model(folder, lazy=True, model_config=config, **options)
+        return utils.load_model(folder, lazy=True, model_config=config, **options)
     except SystemExit as error:  # how one of mlx-lm's models reports a missing package
         raise AnvilError(f"Cannot load {files.path}: mlx-lm lacks a package for it.") from error
     except BAD_CONFIG as error:
@@ -204,7 +194,7 @@ def _weightless(config: dict[str, Any]) -> tuple[Callable[[object], nn.Module], 
 
     `sanitize` expects some, and drops the output layer if they have none. It gets the model's own.
     """
-    model_class, arguments_class = _get_classes(config)
+    model_class, arguments_class = utils._get_classes(config)
     tied = (config | (config.get("text_config") or {})).get("tie_word_embeddings", True)
 
     def make(arguments: object) -> nn.Module:

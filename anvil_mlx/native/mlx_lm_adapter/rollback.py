@@ -94,8 +94,5 @@ def _tapped(cls: type[nn.Module], track: str) -> type[nn.Module]:
             getattr(tape, track).append(y if track == "hidden" else x)
         return y
 
-    return (
-        cls
-        if hasattr(cls, "tapped")
-        else type(cls.__name__, (cls,), {"__call__": call, "tapped": True})
-    )
+    members = {"__call__": call, "tapped": True}
+    return cls if hasattr(cls, "tapped") else type(cls.__name__, (cls,), members)

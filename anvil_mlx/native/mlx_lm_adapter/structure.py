@@ -41,10 +41,7 @@ class ModelStructure:
 
     @property
     def layer_kinds(self) -> dict[str, int]:
-        kinds = [
-            "compressed" if index in self.paged else layer.kind
-            for index, layer in enumerate(self.layers)
-        ]
+        kinds = ["compressed" if i in self.paged else x.kind for i, x in enumerate(self.layers)]
         return dict(Counter(kinds))
 
     def unpaged_bytes(self, ctx: int) -> tuple[int, int]:
@@ -156,12 +153,6 @@ class _Tracer:
         self, window: Window, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
         spec = window.spec
-        self.seen[spec] = FullAttention(
-            spec.heads,
-            spec.format.dim,
-            queries.dtype,
-            queries.shape[1],
-            sinks is not None,
-            self._layer,
-        )
+        shape = spec.heads, spec.format.dim, queries.dtype, queries.shape[1]
+        self.seen[spec] = FullAttention(*shape, sinks is not None, self._layer)
         return queries

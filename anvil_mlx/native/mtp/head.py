@@ -77,6 +77,4 @@ def fill(module: nn.Module, weights: dict[str, mx.array], config: dict[str, Any]
         checkpoint.fill(module, weights, config)
     except (KeyError, ValueError) as error:
         cause = checkpoint.gist(error)
-        raise AnvilError(
-            f"The MTP head does not fit this model: {cause} Use --draft lookup."
-        ) from None
+        raise AnvilError(f"The MTP head does not fit: {cause} Use --draft lookup.") from None

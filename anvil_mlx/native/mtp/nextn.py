@@ -78,7 +78,6 @@ def _stack_experts(weights: dict[str, mx.array]) -> dict[str, mx.array]:
         return weights | {f"{new}.{name}.weight": stack for name, stack in stacks.items()}
     count = len({key.split(".")[4] for key in weights if key.startswith(f"{old}.")})
     for name in [key.removeprefix(f"{old}.0.") for key in weights if key.startswith(f"{old}.0.")]:
-        weights[f"{new}.{name}"] = mx.stack(
-            [weights.pop(f"{old}.{i}.{name}") for i in range(count)]
-        )
+        experts = [weights.pop(f"{old}.{i}.{name}") for i in range(count)]
+        weights[f"{new}.{name}"] = mx.stack(experts)
     return weights

@@ -3,67 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import cache
-from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import AnvilError
-from ...kernels.interface import SPARSE_V_BUDGET, LayerSpec
 from ...kv_cache.sequence import SequenceCache
+from ...kv_cache.settings import CacheSettings, Profiles
 from ...turboquant.arrays import Array, namespace
-from ...turboquant.layout import PageFormat
 
 Rounding: TypeAlias = Callable[[Array, bool], Array]  # (float32 rows, whether they are keys)
-
-
-class KeyProfile(NamedTuple):
-    """What calibration learns of a layer. Both are (KV heads, dim), as in `LayerSpec`."""
-
-    balance: NDArray[np.float32]
-    emphasis: NDArray[np.float32]
-
-    @classmethod
-    def flat(cls, heads: int, dim: int) -> "KeyProfile":
-        return cls(*np.ones((2, heads, dim), np.float32))
-
-
-Profiles: TypeAlias = dict[int, KeyProfile]  # for each paged layer
-
-
-_one_of_each = cache(PageFormat)  # so that layers' formats compare by identity, which is quick
-
-
-@dataclass(frozen=True)
-class CacheSettings:
-    type_k: str
-    type_v: str
-    qjl: bool = False
-    sparse_v: bool = True
-
-    @property
-    def compressed(self) -> bool:
-        return (self.type_k, self.type_v) != ("f16", "f16")
-
-    @property
-    def name(self) -> str:
-        return f"{self.type_k}{'+qjl' * self.qjl}/{self.type_v}"
-
-    def page_format(self, dim: int) -> PageFormat:
-        return _one_of_each(self.type_k, self.type_v, dim, self.qjl)
-
-    def layer_spec(self, profile: KeyProfile, xp: ModuleType) -> LayerSpec:
-        """`xp` is the array library of the cache."""
-        heads, dim = profile.balance.shape
-        budget = SPARSE_V_BUDGET if self.sparse_v and self.compressed else 0.0
-        balance = xp.array(profile.balance)
-        return LayerSpec(self.page_format(dim), heads, balance, budget, profile.emphasis)
-
-
-EXACT = CacheSettings("f16", "f16")
 
 
 class Feed(NamedTuple):
@@ -135,7 +85,7 @@ class Runner(ABC):
         """After `forward`: only the first `kept` of the feed's tokens are to stay in its cache."""
 
     def skipped_share(self) -> float | None:
-        """Of the value pages met so far, how many Sparse V left pending. None if not counted."""
+        """Of the value pages met so far, how many Sparse V left unread. None if not counted."""
         return None
 
     def launch(self, arrays: Iterable[Array]) -> None:  # noqa: B027

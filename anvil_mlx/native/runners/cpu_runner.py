@@ -15,17 +15,8 @@ from ...cpu_kernels.target import TARGET
 from ...kernels.interface import CPU_CHUNK, LayerSpec, Window, exact_shift
 from ...kv_cache.paged import PagedCache
 from ...kv_cache.sequence import SequenceCache
-from .base import (
-    EXACT,
-    CacheSettings,
-    Feed,
-    KeyProfile,
-    Observation,
-    Profiles,
-    Rounding,
-    Runner,
-    not_this_models,
-)
+from ...kv_cache.settings import EXACT, CacheSettings, KeyProfile, Profiles
+from .base import Feed, Observation, Rounding, Runner, not_this_models
 from .cpu_weights import take_weights
 
 _ANGLE_BLOCK = 512  # positions whose RoPE angles are computed at once
@@ -73,10 +64,7 @@ class CpuRunner(Runner):
     def rounding_cache(self, rounding: Rounding) -> SequenceCache[PagedCache]:
         def round_new_rows(layer: int, window: Window, queries: NDArray) -> None:
             row = window.start - exact_shift(window.tail_page)
-            for exact, is_key in (
-                (window.buffers.exact_keys, True),
-                (window.buffers.exact_values, False),
-            ):
+            for exact, is_key in zip(window.buffers.arrays[2:], (True, False), strict=True):
                 new = exact[:, row : row + window.length]
                 new[:] = rounding(np.array(new, np.float32), is_key)
 
@@ -100,9 +88,7 @@ class CpuRunner(Runner):
             tokens += map(int, feed.tokens)
             spans.append(slice(len(rows), len(rows) + feed.outputs))
             rows += range(len(tokens) - feed.outputs, len(tokens))
-        angles = np.concatenate(
-            [self._angles(f.cache.layers[0].offset, len(f.tokens)) for f in feeds]
-        )
+        angles = np.concatenate([self._angles(f.cache.offset, len(f.tokens)) for f in feeds])
         windows = [[layer.open(len(feed.tokens)) for layer in feed.cache.layers] for feed in feeds]
         with self._pool.lock:
             watch = getattr(feeds[0].cache, "watch", None)

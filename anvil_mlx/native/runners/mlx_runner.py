@@ -14,23 +14,14 @@ from ...kernels.reference import ReferenceKernels
 from ...kv_cache.mlx_layer import MlxLayer, MlxLayerCache
 from ...kv_cache.mlx_lm_layers import as_layer
 from ...kv_cache.sequence import SequenceCache
+from ...kv_cache.settings import EXACT, CacheSettings, KeyProfile, Profiles
 from ...turboquant.arrays import Array
 from ..mlx_lm_adapter import attention_hook, rollback
 from ..mlx_lm_adapter.quantization import weight_bytes
 from ..mlx_lm_adapter.rollback import Tape
 from ..mlx_lm_adapter.structure import ModelStructure
 from ..mtp.head import MtpHead
-from .base import (
-    EXACT,
-    CacheSettings,
-    Feed,
-    KeyProfile,
-    Observation,
-    Profiles,
-    Rounding,
-    Runner,
-    not_this_models,
-)
+from .base import Feed, Observation, Rounding, Runner, not_this_models
 
 
 class MlxRunner(Runner):

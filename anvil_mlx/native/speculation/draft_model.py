@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from ...kv_cache.settings import CacheSettings
 from ..prefix_cache.memory import Prefix, PrefixCache
-from ..runners.base import CacheSettings, Feed, Runner
+from ..runners.base import Feed, Runner
 from ..sequence import Sequence
 from .speculator import Prospect
 
