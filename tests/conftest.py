@@ -1,9 +1,13 @@
+import gc
+import os
 import shutil
 import signal
 
 import mlx.core as mx
 import pytest
 from hypothesis import settings
+
+from anvil_mlx.derived.entries import Kind
 
 from . import metal_host
 from .support import ggufs, tiny_models
@@ -19,10 +23,38 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Or every full collection of garbage would search all the imported libraries."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """The same for every worker of this run."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture(autouse=True)
-def anvil_home(tmp_path, monkeypatch):
-    monkeypatch.setenv("ANVIL_HOME", str(tmp_path / "anvil-home"))
-    return tmp_path / "anvil-home"
+def anvil_home(request, tmp_path, shared_folder, monkeypatch):
+    """Empty, except that tests of SmolLM2 share its calibration, which takes seconds to measure."""
+    home = tmp_path / "anvil-home"
+    monkeypatch.setenv("ANVIL_HOME", str(home))
+    if "smollm" in request.fixturenames:
+        home.mkdir()
+        (shared := shared_folder / "calibration").mkdir(exist_ok=True)
+        Kind.CALIBRATIONS.folder.symlink_to(shared)
+    return home
+
+
+@pytest.fixture
+def unmeasured(monkeypatch):
+    """A load does not measure what its preset loses, which tests/test_quality.py covers."""
+    from anvil_mlx.native.calibration.auto_preset import PrecisionCheck
+
+    monkeypatch.setattr(PrecisionCheck, "obey", lambda _, settings: settings)
 
 
 @pytest.fixture(scope="session")
@@ -71,7 +103,11 @@ def own_model(tmp_path, tiny):
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--full-grid", action="store_true", help="Every Metal variant, not only pairs."
+        "--more-variants",
+        type=int,
+        default=0,
+        metavar="N",
+        help="Test N random Metal variants beside the pairwise set.",
     )
 
 

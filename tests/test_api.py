@@ -94,7 +94,7 @@ def test_smollm_answers(smollm, weights):
     assert "Paris" in generate(model, tokenizer, prompt, max_tokens=20)
 
 
-def test_smollm_loses_little_even_with_outlier_keys(smollm, tmp_path):
+def test_smollm_loses_little_even_with_outlier_keys(smollm, unmeasured, tmp_path):
     """The variant computes the same function, with two RoPE pairs of keys 16 times as loud."""
     variant = shutil.copytree(smollm, tmp_path / "outliers")
     tensors = mx.load(str(smollm / "model.safetensors"))
@@ -105,15 +105,13 @@ def test_smollm_loses_little_even_with_outlier_keys(smollm, tmp_path):
             tensors[name] = tensor * gain[:, None]
     mx.save_safetensors(str(variant / "model.safetensors"), tensors)
 
-    losses = []
-    for folder in smollm, variant:
-        model, tokenizer = load(folder, kernels="cpu", preset="recommended")
-        tokens = tokenizer.encode(np.linalg.svd.__doc__)[:1024]
-        exact, packed = (
-            feed(model, tokens, make_prompt_cache(model, preset=preset), [1024])[512:]
-            for preset in ("off", "recommended")
-        )
-        losses.append(kl_divergence(exact, packed))
+    def logits(folder, preset):
+        model, tokenizer = load(folder, kernels="cpu", preset=preset)
+        tokens = tokenizer.encode(np.linalg.svd.__doc__)[:768]
+        return np.array(model(mx.array([tokens]), cache=make_prompt_cache(model))[0, 512:])
+
+    exact = logits(smollm, "off")
+    losses = [kl_divergence(exact, logits(folder, "recommended")) for folder in (smollm, variant)]
     assert 0 < losses[0] < 0.008
     assert losses[1] < 1.5 * losses[0]
 

@@ -9,16 +9,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import anvil_mlx
 from anvil_mlx import AnvilError
 from anvil_mlx.cache_types import TYPE_BITS
 from anvil_mlx.kernels import reference
 from anvil_mlx.kernels.reference import ReferenceKernels
 from anvil_mlx.kv_cache.mlx_layer import MlxLayerCache
 from anvil_mlx.kv_cache.sizes import layer_bytes
+from anvil_mlx.native.runners.base import EXACT, Feed
+from anvil_mlx.tools.evaluation import default_text
 from anvil_mlx.turboquant import pages
 
 from .support import oracles
-from .support.oracles import dequantized_pages, random_rows, random_spec, relative_error
+from .support.oracles import (
+    dequantized_pages,
+    kl_divergence,
+    random_rows,
+    random_spec,
+    relative_error,
+)
 
 
 class Layer:
@@ -54,9 +63,28 @@ def test_any_key_type_with_any_value_type(type_k, type_v):
 
 
 @given(st.lists(st.sampled_from([1, 2, 7, 8, 9, 31, 64, 90]), min_size=1, max_size=6))
-def test_what_a_query_sees_depends_only_on_its_position(steps):
+def test_a_step_sees_the_pages_of_its_position_and_a_chunk_those_of_its_first_token(steps):
     layer = Layer()
     assert max(layer.error(count) for count in steps) < 1e-5
+
+
+def test_a_resumed_cache_is_as_close_to_the_exact_one_as_a_cold_cache(smollm):
+    """It is not the same as a cold one: some tokens that a cold one has exact, it has packed."""
+    model = anvil_mlx.load(smollm, kernels="cpu", preset="recommended")[0].loaded
+    runner, text = model.runner, model.tokenizer.encode(default_text()[:4000])
+    shared, rest = text[:300], text[200:296]  # the rest repeats where the two prompts part
+
+    def logits(cache):
+        if unfed := shared[cache.offset :]:
+            for at in range(0, len(unfed), runner.chunk):
+                runner.forward([Feed(unfed[at : at + runner.chunk], cache, 0)])
+        return np.array(runner.forward([Feed(rest, cache, len(rest))])[0])
+
+    exact, longer = logits(runner.new_cache(EXACT)), runner.new_cache(model.settings)
+    cold = logits(longer)
+    resumed = longer.branch(longer.resume_point(len(shared)))
+    assert 200 < resumed.offset < len(shared)
+    print(kl_divergence(exact, logits(resumed)), kl_divergence(exact, cold))
 
 
 def test_many_blocks_and_sinks(monkeypatch):

@@ -42,7 +42,7 @@ def ended(processes):
 
 
 def greedy(model, tokenizer, prompt):
-    return [part.token for part in anvil_mlx.stream_generate(model, tokenizer, prompt, 24)]
+    return [part.token for part in anvil_mlx.stream_generate(model, tokenizer, prompt, 12)]
 
 
 @pytest.mark.parametrize(

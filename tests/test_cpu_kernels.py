@@ -12,7 +12,7 @@ import pytest
 import anvil_mlx
 from anvil_mlx.cpu_kernels import attention_steps, decoder, weights
 from anvil_mlx.cpu_kernels.pool import Pool
-from anvil_mlx.cpu_kernels.target import UNSIGNED_MAX
+from anvil_mlx.cpu_kernels.target import TARGET, UNSIGNED_MAX
 from anvil_mlx.kernels.interface import Buffers
 from anvil_mlx.kv_cache.paged import PagedCache
 from anvil_mlx.native.runners.base import Feed
@@ -188,12 +188,14 @@ def test_many_threads_agree_with_one_and_end_with_their_model(tiny):
     assert threading.active_count() == before
 
 
+OLDER_CPUS = {"avx2": ("haswell", "+avx,+avx2,+fma,+f16c"), "generic": ("x86-64", "+sse2")}
+
+
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 CPUs")
-@pytest.mark.parametrize(
-    ("target", "cpu", "features"),
-    [("avx2", "haswell", "+avx,+avx2,+fma,+f16c"), ("generic", "x86-64", "+sse2")],
-)
-def test_older_cpus(target, cpu, features):
+@pytest.mark.parametrize("target", [target for target in OLDER_CPUS if target != TARGET])
+def test_older_cpus(target):
+    """The tests above have covered this machine's own target."""
+    cpu, features = OLDER_CPUS[target]
     env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     check = f"from anvil_mlx.cpu_kernels.target import TARGET; assert TARGET == {target!r}"
     chosen = "turbo4-turbo3 or turbo3-turbo6 or turbo8-f16 or mistral or changes3 or changes5"

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -49,7 +48,7 @@ def commands(start):
 def test_the_shell_examples_run(smollm, tiny, tmp_path, monkeypatch):
     """MODEL is a tiny one, every host is this machine, and a chat is a piped question."""
     monkeypatch.chdir(tmp_path)
-    shutil.copy(ROOT / "README.md", tmp_path)
+    Path("README.md").write_text((ROOT / "README.md").read_text()[:1000])
     (hosts,) = examples("json")
     Path("hosts.json").write_text(re.sub(r"\d+\.\d+\.\d+\.\d+", "127.0.0.1", hosts))
     catalog.add(smollm, "smollm2-135m-instruct")

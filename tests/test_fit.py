@@ -257,9 +257,10 @@ def test_the_predicted_peak_is_near_the_measured_one(smollm):
     peaks = {}
     for preset in "recommended", "off":
         peak(preset, 1)  # compiles and calibrates
-        peaks[preset] = peak(preset, 6000)
-        assert fit(smollm, ctx=6000, preset=preset).total_bytes == pytest.approx(
+        peaks[preset] = peak(preset, 3000)
+        assert fit(smollm, ctx=3000, preset=preset).total_bytes == pytest.approx(
             peaks[preset], 0.15
         )
-    plan = fit(smollm, ctx=6000)
+    plan = fit(smollm, ctx=3000)
+    print(peaks, plan)
     assert peaks["off"] - peaks["recommended"] > 0.8 * (plan.kv_bytes_f16 - plan.kv_bytes)

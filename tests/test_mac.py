@@ -30,7 +30,7 @@ OUTPUTS = {"/usr/sbin/sysctl": "Apple M3 Max\n", "/usr/sbin/ioreg": '  "gpu-core
 
 
 @pytest.fixture(autouse=True)
-def mac(host, monkeypatch):
+def mac(host, unmeasured, monkeypatch):
     host.mode = "fast"
     for module in budget, builds, chip:
         darwin = SimpleNamespace(platform="darwin", modules=sys.modules)

@@ -32,3 +32,17 @@ def test_a_kept_prefix_holds_only_what_is_counted(folder):
     mx.synchronize()
     counted = watch.engine.stats().prefix_bytes
     assert mx.get_active_memory() - before == pytest.approx(counted, rel=0.05)
+
+
+def test_a_chat_of_many_turns_holds_no_more_snapshots_than_the_plan_allows(tiny):
+    architecture, changes = memory.MODELS["hybrid"]
+    watch = memory.Watch(tiny(architecture, **changes), preset="off")
+    before, text, turns = mx.get_active_memory(), [], []
+    for turn in range(20):
+        text += random_tokens(6, turn)
+        turns.append(len(text) - 3)
+        text += watch.answers([Request(text[:], max_tokens=1, boundaries=turns[:])])[0]
+    text += random_tokens(60)
+    watch.answers([Request(text, max_tokens=1, boundaries=range(len(text) - 60, len(text), 3))])
+    mx.synchronize()
+    assert mx.get_active_memory() - before < watch.engine.model.plan.sizes(256).sequence

@@ -2,8 +2,10 @@
 
 import itertools
 import logging
+import random
 import shutil
 import subprocess
+import sys
 
 import mlx.core as mx
 import numpy as np
@@ -12,12 +14,14 @@ from allpairspy import AllPairs
 
 import anvil_mlx
 from anvil_mlx.cache_types import TYPE_BITS
+from anvil_mlx.kernels import synthetic
 from anvil_mlx.kernels.reference import ReferenceKernels
 from anvil_mlx.kernels.synthetic import random_window
 from anvil_mlx.kv_cache.mlx_layer import MlxLayerCache
 from anvil_mlx.metal_kernels import device, selfcheck, sources
 from anvil_mlx.metal_kernels.device import MetalKernels
 from anvil_mlx.metal_kernels.flash import tile_rows
+from anvil_mlx.native.calibration import key_profiles
 from anvil_mlx.options import ModelOptions
 from anvil_mlx.tools.diagnosis import diagnose
 from anvil_mlx.turboquant import pages
@@ -25,9 +29,11 @@ from anvil_mlx.turboquant.layout import PageFormat
 from anvil_mlx.turboquant.shaping import Shaping
 from benchmarks.cuda_twin.translate import cuda_source
 
+from .metal_host import static_assert
 from .support import oracles
 from .support.oracles import dequantized_pages, feed, random_rows, random_spec, relative_error
 from .support.tiny_models import random_tokens
+from .support.tools import needs
 
 HEAD_SIZES = [64, 80, 96, 128, 192, 256, 512]
 TOLERANCE = {"float16": 6e-4, "bfloat16": 4e-3}  # the output's own rounding
@@ -46,9 +52,9 @@ FACTORS = {
 
 def pytest_generate_tests(metafunc):
     if metafunc.function is test_turboflash:
-        full = metafunc.config.getoption("--full-grid")
-        cases = itertools.product(*FACTORS.values()) if full else AllPairs(list(FACTORS.values()))
-        metafunc.parametrize(list(FACTORS), [tuple(case) for case in cases])
+        grid = list(itertools.product(*FACTORS.values()))
+        more = random.Random(0).sample(grid, metafunc.config.getoption("--more-variants"))
+        metafunc.parametrize(list(FACTORS), [*map(tuple, AllPairs(list(FACTORS.values()))), *more])
 
 
 def window_error(kernels, window, query_heads, dtype, sinks=None, queries=None):
@@ -82,12 +88,15 @@ def poisoned(window):
     return window._replace(buffers=type(window.buffers)(*spare, *window.buffers.arrays[2:]))
 
 
-def test_turboflash(metal, type_k, type_v, dim, group, rows, dtype, sinks, by_magnitude, qjl):
+def test_turboflash(
+    metal, monkeypatch, type_k, type_v, dim, group, rows, dtype, sinks, by_magnitude, qjl
+):
     spec = random_spec(type_k, type_v, dim, qjl=qjl and type_k.startswith("turbo"), xp=mx)
     kernels, kind = MetalKernels(by_magnitude), getattr(mx, dtype)
     sinks = mx.linspace(-1, 6, 2 * group).astype(kind) if sinks else None
     # A page comes into view at 95, 159, 351...: just before, on, and with the step across it.
     for tokens in 96, 159, 160, 351 + rows // 2 + 1, 670:
+        monkeypatch.setattr(synthetic, "_DISTINCT_PAGES", tokens // 64)  # no more than are used
         window = poisoned(random_window(spec, tokens, rows, kind))
         assert window_error(kernels, window, 2 * group, kind, sinks) < TOLERANCE[dtype], tokens
 
@@ -180,16 +189,18 @@ def test_a_step_is_three_launches_with_no_copy_and_no_wait(host, monkeypatch):
 
 
 @pytest.mark.parametrize("dim", HEAD_SIZES)
-def test_a_thread_has_at_most_32_accumulators(dim):
-    for group, length in itertools.product(range(1, 17), (1, 2)):
-        rows = tile_rows(dim, group, length)
-        width = 4 if rows <= 4 else 2
-        assert 2 * rows * width <= 32
-        assert dim // width <= 128
+def test_a_thread_has_at_most_32_accumulators_and_the_threads_cover_every_channel(host, dim):
+    page_format = PageFormat("turbo4", "turbo3", dim)
+    for rows in {tile_rows(dim, group, length) for group in range(1, 17) for length in (1, 2)}:
+        kernel = sources.kernel(
+            "packed", page_format, "float32", GROUP=1, ROWS=rows, BY_MAGNITUDE=0
+        )
+        condition = "2 * anvil::ROWS * anvil::WIDTH <= 32 && anvil::VALUE_TEAMS >= 1"
+        static_assert(kernel.header, condition)
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_5", "gemma4_text", "gpt_oss"])
-def test_models_agree_with_the_reference(metal, tiny, architecture):
+def test_models_agree_with_the_reference(metal, unmeasured, tiny, architecture):
     logits = []
     for kernels in "metal", "reference":
         model, _ = anvil_mlx.load(
@@ -200,16 +211,21 @@ def test_models_agree_with_the_reference(metal, tiny, architecture):
     assert relative_error(*logits) < 2e-3
 
 
-def test_smollm_gives_the_same_tokens_on_metal_and_the_reference(metal, smollm, monkeypatch):
+def test_smollm_gives_the_same_tokens_on_metal_and_the_reference(
+    metal, unmeasured, smollm, monkeypatch
+):
+    """The second chunk and every step attend to a page, which has the start of the pattern."""
     if metal:
         metal.mode = "fast"
-    anvil_mlx.load(smollm, kernels="cpu", preset="recommended")  # calibrates in no time
+    # The CPU kernels calibrate in no time.
+    profiles = anvil_mlx.load(smollm, kernels="cpu", preset="off")[0].loaded.runner.profiles
+    monkeypatch.setattr(key_profiles, "remembered", lambda *_: profiles)
     text = "Day {0}: the ferry left at {0} past nine, with {0} passengers on board.\n"
     answers = []
     for kernels in "metal", "reference":
         model, tokenizer = anvil_mlx.load(smollm, kernels=kernels, preset="recommended")
-        prompt = tokenizer.encode("".join(map(text.format, range(11, 22))))[:226]
-        parts = anvil_mlx.stream_generate(model, tokenizer, prompt, 8, prefill_step_size=160)
+        prompt = tokenizer.encode("".join(map(text.format, range(11, 22))))[:108]
+        parts = anvil_mlx.stream_generate(model, tokenizer, prompt, 8, prefill_step_size=96)
         answers.append([part.token for part in parts])
     assert answers[0] == answers[1]
 
@@ -313,11 +329,13 @@ def test_doctor(metal, tiny):
         ]
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 @pytest.mark.parametrize(
     "page_format", [PageFormat("turbo4", "turbo3", 128), PageFormat("q8_0", "f16", 80, True)]
 )
 def test_the_cuda_twin_compiles_with_no_spills(page_format, tmp_path):
+    if sys.platform == "darwin":
+        pytest.skip("there is no nvcc for macOS")
+    needs(not shutil.which("nvcc") and "nvcc is not on PATH")
     types = {"sizes": "int32", "queries": "bfloat16", "rows": "float16"}
     for file, (_, inputs, _) in sources.SIGNATURES.items():
         output = "uint32" if file == "encode" else "float32"

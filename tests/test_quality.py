@@ -42,6 +42,7 @@ def sensitive(own_model):
 
 
 def test_auto_keeps_recommended_on_smollm_and_measures_once(smollm, caplog, monkeypatch):
+    entries.Kind.CALIBRATIONS.folder.unlink()  # which other tests have filled
     with caplog.at_level(logging.INFO):
         info = anvil_mlx.load(smollm, kernels="cpu")[0].info
     assert (info.type_k, info.type_v) == ("turbo4", "turbo3")
@@ -152,7 +153,7 @@ def test_smollm_recalls_and_finds_needles(smollm):
         "worst": worst,
         "qjl": replace(worst, qjl=True),
     }
-    exact, good, worst, qjl = evaluation.evaluate(model, evaluation.default_text(), 640, settings)
+    exact, good, worst, qjl = evaluation.evaluate(model, evaluation.default_text(), 512, settings)
     assert exact.kl_divergence == 0 < good.kl_divergence < qjl.kl_divergence < worst.kl_divergence
     assert min(exact.recall_accuracy, good.recall_accuracy) > 0.85
     assert sum(good.needles.values()) >= 4

@@ -6,6 +6,6 @@ shuffled order (`runner`, `metal.h`, `threads.cpp`). It needs clang 19 or later,
 """
 
 from .runner import HostMetal, KernelFaultError, why_unavailable
-from .source import CompileError
+from .source import CompileError, static_assert
 
-__all__ = ["CompileError", "HostMetal", "KernelFaultError", "why_unavailable"]
+__all__ = ["CompileError", "HostMetal", "KernelFaultError", "static_assert", "why_unavailable"]

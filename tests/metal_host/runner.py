@@ -30,9 +30,10 @@ _SANITIZERS = (
     "address,undefined,float-cast-overflow,unsigned-integer-overflow,"
     "implicit-signed-integer-truncation"
 )
+# Most variants run for milliseconds, and -O1 would take a second over each.
 _MODES = {
     "sanitize": [
-        "-O1",
+        "-O0",
         "-gline-tables-only",
         f"-fsanitize={_SANITIZERS}",
         "-fno-sanitize-recover=all",
@@ -40,6 +41,7 @@ _MODES = {
     "count": ["-O1", "-fsanitize-coverage=func,trace-loads", "-fno-sanitize-link-runtime"],
     "fast": ["-O1"],
 }
+_SCHEDULER = {"sanitize": ["-O2", "-fsanitize=address"], "count": ["-O2"], "fast": ["-O2"]}
 
 
 class KernelFaultError(Exception):
@@ -148,16 +150,16 @@ def _build(source, mode):
         f'#include "metal.h"\nnamespace metal {{\n#line 1 "kernel"\n{text}\n}}\n'
         f"void threads::run_kernel() {{ metal::{source.entry}({', '.join(arguments)}); }}\n"
     )
-    scheduler = _compiled((HERE / "threads.cpp").read_text(), mode.replace("count", "fast"), "-c")
-    return _compiled(program, mode, f"-Wl,{scheduler}", before=lambda: lint(source))
+    scheduler = _compiled((HERE / "threads.cpp").read_text(), [*_SCHEDULER[mode], "-c"])
+    return _compiled(program, [*_MODES[mode], f"-Wl,{scheduler}"], before=lambda: lint(source))
 
 
-def _compiled(program, mode, flag, before=lambda: None):
-    target = _BUILDS / hashlib.sha256(_OWN_TEXT + f"{mode}{program}".encode()).hexdigest()[:24]
+def _compiled(program, flags, before=lambda: None):
+    target = _BUILDS / hashlib.sha256(_OWN_TEXT + f"{flags}{program}".encode()).hexdigest()[:24]
     if not target.exists():
         before()
         _BUILDS.mkdir(parents=True, exist_ok=True)
         partial = target.with_suffix(f".{os.getpid()}")
-        clang(program, *_FLAGS, *_MODES[mode], flag, "-o", partial)
+        clang(program, *_FLAGS, *flags, "-o", partial)
         partial.replace(target)
     return target

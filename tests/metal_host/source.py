@@ -69,6 +69,13 @@ def generated_source(kernel, inputs, **launch):
     return Source(text, entry, tuple(Parameter(*p) for p in parameters))
 
 
+def static_assert(header, condition):
+    """Raises CompileError unless `condition` holds of the constants in a kernel's header."""
+    text = Source(header, "", ()).respelled(r"\g<0>")
+    program = f'#include "metal.h"\nnamespace metal {{\n{text}\nstatic_assert({condition});\n}}'
+    clang(program, "-x", "c++", "-std=c++17", "-fsyntax-only")
+
+
 def clang(program, *flags):
     command = [CLANG, *flags, *_COMMON_FLAGS, "-"]
     result = subprocess.run(command, input=program, text=True, capture_output=True)

@@ -5,18 +5,21 @@ import os
 import subprocess
 import sys
 
+from . import forked
+
 ANVIL = [sys.executable, "-m", "anvil_tui"]
 
 
-def anvil(*arguments, stdin="", env=None):
-    result = subprocess.run(
-        [*ANVIL, *map(str, arguments)],
-        input=stdin,
-        capture_output=True,
-        text=True,
-        env=os.environ | (env or {}),
-        timeout=300,
-    )
+def anvil(*arguments, stdin="", env=None, cold=False):
+    """`cold` asks for a new interpreter, which a command with its own `env` also gets."""
+    arguments, env = list(map(str, arguments)), os.environ | (env or {})
+    if forked.can_run(env) and not cold:
+        result = forked.run(arguments, stdin, env, timeout=300)
+    else:
+        command = [*ANVIL, *arguments]
+        result = subprocess.run(
+            command, input=stdin, capture_output=True, text=True, env=env, timeout=300
+        )
     assert "Traceback" not in result.stderr, result.stderr
     return result
 
