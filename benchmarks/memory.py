@@ -37,7 +37,7 @@ class Watch:
 
     def __init__(self, folder, slots=1, **options):
         mx.clear_cache()
-        self._before, self.most = mx.get_active_memory(), 0
+        self._before, self.most, self.most_pooled = mx.get_active_memory(), 0, 0
         loaded = anvil_mlx.load(folder, kernels="reference", **options)[0].loaded
         loaded.tokenizer.eos_token_ids = ()
         self.engine = NativeEngine(loaded, slots)
@@ -53,6 +53,7 @@ class Watch:
                     answers[-1] += [event.token] if isinstance(event, Text) else []
                     held = mx.get_active_memory() + mx.get_cache_memory() - self._before
                     self.most = max(self.most, held)
+                    self.most_pooled = max(self.most_pooled, mx.get_cache_memory())
         finally:
             mx.set_cache_limit(limit)
         return answers

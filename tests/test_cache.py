@@ -68,23 +68,22 @@ def test_a_step_sees_the_pages_of_its_position_and_a_chunk_those_of_its_first_to
     assert max(layer.error(count) for count in steps) < 1e-5
 
 
-def test_a_resumed_cache_is_as_close_to_the_exact_one_as_a_cold_cache(smollm):
+def test_a_resumed_cache_is_as_close_to_the_exact_one_as_a_cold_cache(smollm, unmeasured):
     """It is not the same as a cold one: some tokens that a cold one has exact, it has packed."""
     model = anvil_mlx.load(smollm, kernels="cpu", preset="recommended")[0].loaded
     runner, text = model.runner, model.tokenizer.encode(default_text()[:4000])
     shared, rest = text[:300], text[200:296]  # the rest repeats where the two prompts part
 
     def logits(cache):
-        if unfed := shared[cache.offset :]:
-            for at in range(0, len(unfed), runner.chunk):
-                runner.forward([Feed(unfed[at : at + runner.chunk], cache, 0)])
+        while unfed := shared[cache.offset :]:
+            runner.forward([Feed(unfed[: runner.chunk], cache, 0)])
         return np.array(runner.forward([Feed(rest, cache, len(rest))])[0])
 
-    exact, longer = logits(runner.new_cache(EXACT)), runner.new_cache(model.settings)
-    cold = logits(longer)
-    resumed = longer.branch(longer.resume_point(len(shared)))
-    assert 200 < resumed.offset < len(shared)
-    print(kl_divergence(exact, logits(resumed)), kl_divergence(exact, cold))
+    exact, cache = logits(runner.new_cache(EXACT)), runner.new_cache(model.settings)
+    cold = logits(cache)
+    cache.trim(cache.offset - cache.resume_point(len(shared)))
+    assert 200 < cache.offset < len(shared)
+    assert 0 < kl_divergence(exact, logits(cache)) < 1.3 * kl_divergence(exact, cold)
 
 
 def test_many_blocks_and_sinks(monkeypatch):

@@ -27,6 +27,14 @@ def test_the_python_examples_run(smollm, capsys):
     assert "Paris" in printed and "fits 8192" in printed and "0.03" in printed
 
 
+def test_a_cold_start_shows_no_notices_of_libraries(tiny):
+    """Most commands under test are forked, with those imports already done."""
+    arguments = tiny(), "-p", "hi", "--max-tokens", 2, "--preset", "off"
+    cold, forked = (succeeds(*arguments, cold=cold) for cold in (True, False))
+    assert cold.stdout == forked.stdout
+    assert len(cold.stderr.splitlines()) == len(forked.stderr.splitlines()) == 2
+
+
 def test_links_lead_somewhere():
     for file in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", file.read_text()):

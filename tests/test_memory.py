@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 from anvil_mlx.engine import Request
+from anvil_mlx.native.backends.memory_estimate import pool_bytes
 from benchmarks import memory
 
 from .support.tiny_models import random_tokens
@@ -32,6 +33,13 @@ def test_a_kept_prefix_holds_only_what_is_counted(folder):
     mx.synchronize()
     counted = watch.engine.stats().prefix_bytes
     assert mx.get_active_memory() - before == pytest.approx(counted, rel=0.05)
+
+
+def test_the_buffers_that_a_growing_cache_leaves_behind_do_not_pile_up(tiny):
+    architecture, changes = memory.MODELS["dense"]
+    watch = memory.Watch(tiny(architecture, **changes), preset="off")
+    watch.answers([Request(random_tokens(20), max_tokens=600)])
+    assert 0 < watch.most_pooled < 1.25 * pool_bytes(watch.engine.model.structure)
 
 
 def test_a_chat_of_many_turns_holds_no_more_snapshots_than_the_plan_allows(tiny):

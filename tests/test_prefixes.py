@@ -53,7 +53,7 @@ def test_alone_batched_and_from_a_prefix_agree(tiny, architecture, preset, chunk
     shared = random_tokens(160)
     prompts = [shared + random_tokens(90, 1), shared + random_tokens(70, 2), random_tokens(9, 3)]
     engine = engine_for(tiny(architecture), slots=3, preset=preset)
-    ask = partial(start, count=12, chunk=chunk, boundaries=[160])
+    ask = partial(start, count=20, chunk=chunk, boundaries=[160])
     alone = [finish(ask(NativeEngine(engine.model), prompt))[0] for prompt in prompts]
 
     sizes, forward = [], engine.model.runner.forward
@@ -67,10 +67,13 @@ def test_alone_batched_and_from_a_prefix_agree(tiny, architecture, preset, chunk
     finish(ask(engine, prompts[0]))
     kept, done = finish(ask(engine, prompts[1]))
     assert done.cached_tokens >= 128
+    # With no snapshot it resumes at a page's edge, and its next tokens see that page packed.
+    from_a_page = preset != "off" and done.cached_tokens < len(shared)
+    assert relative_error(kept, alone[1]) < (0.025 if from_a_page else 1e-3)
     again, done = finish(ask(engine, prompts[0]))
     assert done.cached_tokens == 249  # the branch left it whole
-    for got, expected in zip([*batched, again, kept], [*alone, *alone[:2]], strict=True):
-        print(relative_error(got, expected), relative_error(got[0], expected[0]))
+    for got, expected in zip([*batched, again], [*alone, alone[0]], strict=True):
+        assert relative_error(got, expected) < 1e-3
 
 
 def test_mlx_runs_a_batch_in_one_pass(tiny, monkeypatch):
