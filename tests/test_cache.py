@@ -15,8 +15,9 @@ from anvil_mlx.cache_types import TYPE_BITS
 from anvil_mlx.kernels import reference
 from anvil_mlx.kernels.reference import ReferenceKernels
 from anvil_mlx.kv_cache.mlx_layer import MlxLayerCache
+from anvil_mlx.kv_cache.settings import EXACT
 from anvil_mlx.kv_cache.sizes import layer_bytes
-from anvil_mlx.native.runners.base import EXACT, Feed
+from anvil_mlx.native.runners.base import Feed
 from anvil_mlx.tools.evaluation import default_text
 from anvil_mlx.turboquant import pages
 

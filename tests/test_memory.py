@@ -2,9 +2,9 @@
 
 import mlx.core as mx
 import pytest
+from anvil_mlx.native.backends.memory_estimate import pool_bytes
 
 from anvil_mlx.engine import Request
-from anvil_mlx.native.backends.memory_estimate import pool_bytes
 from benchmarks import memory
 
 from .support.tiny_models import random_tokens
