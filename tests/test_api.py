@@ -106,7 +106,7 @@ def test_smollm_loses_little_even_with_outlier_keys(smollm, unmeasured, tmp_path
     mx.save_safetensors(str(variant / "model.safetensors"), tensors)
 
     def logits(folder, preset):
-        model, tokenizer = load(folder, kernels="cpu", preset=preset)
+        model, tokenizer = load(folder, kernels="cpu", preset=preset, threads=1)
         tokens = tokenizer.encode(np.linalg.svd.__doc__)[:768]
         return np.array(model(mx.array([tokens]), cache=make_prompt_cache(model))[0, 512:])
 

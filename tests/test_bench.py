@@ -88,6 +88,8 @@ def test_attention_alone_needs_no_model():
 
 
 def test_attention_alone_has_both_metal_look_ups(metal):
+    if metal:
+        metal.mode = "fast"
     settings = [t.setting for t in time_attention(ModelOptions(kernels="metal"), [200], 1)]
     assert sum("4-magnitude" in s for s in settings) == sum("full" in s for s in settings) == 2
 

@@ -71,7 +71,7 @@ def test_a_step_sees_the_pages_of_its_position_and_a_chunk_those_of_its_first_to
 
 def test_a_resumed_cache_is_as_close_to_the_exact_one_as_a_cold_cache(smollm, unmeasured):
     """It is not the same as a cold one: some tokens that a cold one has exact, it has packed."""
-    model = anvil_mlx.load(smollm, kernels="cpu", preset="recommended")[0].loaded
+    model = anvil_mlx.load(smollm, kernels="cpu", preset="recommended", threads=1)[0].loaded
     runner, text = model.runner, model.tokenizer.encode(default_text()[:4000])
     shared, rest = text[:300], text[200:296]  # the rest repeats where the two prompts part
 

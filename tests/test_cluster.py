@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -32,9 +33,11 @@ def hosts(tmp_path):
 
 def rank_processes(parent=None):
     """By rank."""
-    family = psutil.Process(parent).children(recursive=True)
-    found = [p for p in family if p.status() != "zombie" and "MLX_RANK" in p.environ()]
-    return sorted(found, key=lambda process: process.environ()["MLX_RANK"])
+    found = []
+    for process in psutil.Process(parent).children(recursive=True):
+        with suppress(psutil.NoSuchProcess, KeyError):  # it has just ended, or is no rank
+            found.append((process.environ()["MLX_RANK"], process))
+    return [process for _, process in sorted(found, key=lambda pair: pair[0])]
 
 
 def ended(processes):

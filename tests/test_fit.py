@@ -245,7 +245,7 @@ def test_a_containers_limits_apply_at_any_level(tmp_path, monkeypatch, system, r
 def test_the_predicted_peak_is_near_the_measured_one(smollm):
     script = (
         "import sys, anvil_mlx\n"
-        "model, tokenizer = anvil_mlx.load(sys.argv[1], preset=sys.argv[2])\n"
+        "model, tokenizer = anvil_mlx.load(sys.argv[1], preset=sys.argv[2], threads=1)\n"
         "list(anvil_mlx.stream_generate(model, tokenizer, [100] * int(sys.argv[3]), 2))\n"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
@@ -256,11 +256,10 @@ def test_the_predicted_peak_is_near_the_measured_one(smollm):
 
     peaks = {}
     for preset in "recommended", "off":
-        peak(preset, 1)  # compiles and calibrates
+        anvil_mlx.load(smollm, preset=preset)  # compiles and calibrates
         peaks[preset] = peak(preset, 3000)
         assert fit(smollm, ctx=3000, preset=preset).total_bytes == pytest.approx(
             peaks[preset], 0.15
         )
     plan = fit(smollm, ctx=3000)
-    print(peaks, plan)
     assert peaks["off"] - peaks["recommended"] > 0.8 * (plan.kv_bytes_f16 - plan.kv_bytes)

@@ -57,7 +57,7 @@ def test_what_metal_would_not_compile(host, body, header, cause):
         ("threadgroup float t[63]; t[i] = 1; out[i] = t[i];", "out of bounds"),
         ("out[i] = float(int(i) * 262144 * int(few[0]) * 256);", "overflow"),
         ("short position = int(i) * 1024; out[i] = position;", "changed the value"),
-        ("out[i] = ((const device float4*)(big + 1))[0].x;", "misaligned|SEGV"),
+        ("out[i] = ((const device float4*)(big + 1))[0].x;", "misaligned"),
         (f"if (i > 40) return; {BARRIER} out[i] = 1;", "barrier"),
         ("threadgroup float t[8200]; t[i] = 1; out[i] = t[i];", "too much threadgroup memory"),
     ],

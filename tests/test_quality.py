@@ -146,17 +146,16 @@ def test_the_mlx_lm_baseline_loses_what_mlx_lms_own_cache_loses(tiny, kernels):
 
 
 def test_smollm_recalls_and_finds_needles(smollm):
-    model = anvil_mlx.load(smollm, kernels="cpu", preset="off")[0].loaded
-    worst = CacheSettings("turbo2", "turbo2")
-    settings = {
-        "good": CacheSettings("turbo4", "turbo3"),
-        "worst": worst,
-        "qjl": replace(worst, qjl=True),
-    }
-    exact, good, worst, qjl = evaluation.evaluate(model, evaluation.default_text(), 512, settings)
-    assert exact.kl_divergence == 0 < good.kl_divergence < qjl.kl_divergence < worst.kl_divergence
+    model = anvil_mlx.load(smollm, kernels="cpu", preset="off", threads=1)[0].loaded
+    text, worst = evaluation.default_text(), CacheSettings("turbo2", "turbo2")
+    exact, good = evaluation.evaluate(model, text, 512, {"good": CacheSettings("turbo4", "turbo3")})
     assert min(exact.recall_accuracy, good.recall_accuracy) > 0.85
     assert sum(good.needles.values()) >= 4
+
+    caches = list(map(model.runner.new_cache, (EXACT, replace(worst, qjl=True), worst)))
+    _, qjl, worst = compare(model.runner, model.tokenizer.encode(text[:9000])[:512], caches, 256)
+    assert exact.kl_divergence == 0 < good.kl_divergence < qjl.divergence.mean()
+    assert qjl.divergence.mean() < worst.divergence.mean()
 
 
 def test_the_command(tiny, tmp_path):

@@ -98,6 +98,13 @@ void simdgroup_barrier(mem_flags);
 
 #define HOST_SITE int site = __builtin_LINE() * 1000 + __builtin_COLUMN()
 
+// Casts to vector pointers go through this, since UBSan checks a reference but not `pointer[i].x`.
+template <class T> struct aligned {
+  T& vector;
+  aligned(const void* address) : vector(*(T*)address) {}
+  operator T*() const { return &vector; }
+};
+
 template <class T> T& lane_value(const char* slots, uint lane) {
   return *(T*)(slots + lane * threads::SLOT_BYTES);
 }

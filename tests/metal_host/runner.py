@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import re
 import subprocess
 import tempfile
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ ASCENDING, DESCENDING = 0, 1  # thread orders; any other number seeds a shuffle
 _MLX_METAL_KERNEL = mx.fast.metal_kernel
 _BUILDS = HERE.parents[1] / "build" / "metal-host"
 _OWN_TEXT = b"".join(f.read_bytes() for f in sorted(HERE.iterdir()) if f.is_file())
+_VECTOR_POINTER_CAST = re.compile(r"\([\w ]*\b([a-z]+[234])\s*\*\)")
 
 _FLAGS = [
     *("-x", "c++", "-std=c++17", "-mf16c", "-fexcess-precision=16", "-ffp-contract=off"),
@@ -41,7 +43,11 @@ _MODES = {
     "count": ["-O1", "-fsanitize-coverage=func,trace-loads", "-fno-sanitize-link-runtime"],
     "fast": ["-O1"],
 }
-_SCHEDULER = {"sanitize": ["-O2", "-fsanitize=address"], "count": ["-O2"], "fast": ["-O2"]}
+_SCHEDULER = {
+    "sanitize": ["-O2", "-fsanitize=address,undefined"],
+    "count": ["-O2"],
+    "fast": ["-O2"],
+}
 
 
 class KernelFaultError(Exception):
@@ -100,7 +106,7 @@ class HostMetal:
             for file in files:
                 buffers[file.name].tofile(file)
             result = subprocess.run(
-                [program, *map(str, (self.order, *grid, *threadgroup, len(outputs))), *files],
+                [*program, *map(str, (self.order, *grid, *threadgroup, len(outputs))), *files],
                 capture_output=True,
                 text=True,
                 env={"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:redzone=512"},
@@ -137,9 +143,11 @@ def _output_buffer(shape, dtype, init_value):
 
 @cache
 def _build(source, mode):
+    """(the scheduler, the kernel as a library): linking the sanitizers to each would be slow."""
     text = source.respelled(
         r"\g<space>static \g<type> \g<name>\g<shape>; threads::declare(&\g<name>, sizeof \g<name>);"
     )
+    text = _VECTOR_POINTER_CAST.sub(r"\g<0>(aligned<\1>)", text)
     arguments = [
         f"{'*' * p.type.endswith('&')}({p.type[:-1]}*)threads::buffer({index})"
         if p.attribute == "buffer"
@@ -148,10 +156,11 @@ def _build(source, mode):
     ]
     program = (
         f'#include "metal.h"\nnamespace metal {{\n#line 1 "kernel"\n{text}\n}}\n'
-        f"void threads::run_kernel() {{ metal::{source.entry}({', '.join(arguments)}); }}\n"
+        f'extern "C" void run_kernel() {{ metal::{source.entry}({", ".join(arguments)}); }}\n'
     )
-    scheduler = _compiled((HERE / "threads.cpp").read_text(), [*_SCHEDULER[mode], "-c"])
-    return _compiled(program, [*_MODES[mode], f"-Wl,{scheduler}"], before=lambda: lint(source))
+    flags = [*_MODES[mode], "-shared", "-fPIC", "-Wl,-Bsymbolic", "-nostdlib++"]
+    kernel = _compiled(program, flags, before=lambda: lint(source))
+    return _compiled((HERE / "threads.cpp").read_text(), [*_SCHEDULER[mode], "-rdynamic"]), kernel
 
 
 def _compiled(program, flags, before=lambda: None):

@@ -1,9 +1,11 @@
 // Runs a kernel with one fiber for each GPU thread, a threadgroup at a time.
 //
-// Arguments: the thread order, the grid's size, the threadgroup's size, the number of outputs, and
-// a file for each buffer, outputs last. Prints the bytes that were read from each buffer.
-#pragma clang attribute push(__attribute__((no_sanitize("integer"))), apply_to = function)
+// Arguments: the kernel's library, the thread order, the grid's size, the threadgroup's size, the
+// number of outputs, and a file for each buffer, outputs last. Prints the bytes read from each.
+#pragma clang attribute push(__attribute__((no_sanitize("undefined"))), apply_to = function)
 #include "threads.h"
+
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -60,6 +62,7 @@ struct Buffer {
   size_t bytes, bytes_read;
 };
 
+void (*run_kernel)();  // written by runner.py
 Position launch;
 std::vector<Buffer> buffers;
 std::vector<Fiber> fibers;
@@ -224,16 +227,19 @@ COUNT_LOADS(1) COUNT_LOADS(2) COUNT_LOADS(4) COUNT_LOADS(8) COUNT_LOADS(16)
 
 int main(int argc, char** argv) {
   using namespace threads;
-  shuffler.seed(thread_order = atoi(argv[1]));
+  void* library = dlopen(argv[1], RTLD_NOW);
+  if (!library) fail(dlerror(), 0);
+  run_kernel = reinterpret_cast<void (*)()>(dlsym(library, "run_kernel"));
+  shuffler.seed(thread_order = atoi(argv[2]));
   unsigned group_size = 1, groups = 1;
   for (int axis = 0; axis < 3; axis++) {
-    launch.grid[axis] = atoi(argv[2 + axis]);
-    const unsigned size = std::min<unsigned>(atoi(argv[5 + axis]), launch.grid[axis]);
+    launch.grid[axis] = atoi(argv[3 + axis]);
+    const unsigned size = std::min<unsigned>(atoi(argv[6 + axis]), launch.grid[axis]);
     group_size *= launch.nominal_size[axis] = size;
     groups *= launch.groups[axis] = (launch.grid[axis] + size - 1) / size;
   }
-  char** files = argv + 9;
-  const int file_count = argc - 9, outputs = atoi(argv[8]);
+  char** files = argv + 10;
+  const int file_count = argc - 10, outputs = atoi(argv[9]);
   for (int i = 0; i < file_count; i++) {  // exact sizes, so that ASan sees each buffer's edge
     const size_t bytes = std::filesystem::file_size(files[i]);
     buffers.push_back({static_cast<char*>(malloc(bytes)), bytes, 0});

@@ -26,6 +26,4 @@ void barrier(int site);
 void declare(void* threadgroup_variable, unsigned long bytes);
 void* buffer(int index);
 
-void run_kernel();  // written by runner.py
-
 }  // namespace threads
