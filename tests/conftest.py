@@ -52,9 +52,9 @@ def anvil_home(request, tmp_path, shared_folder, monkeypatch):
 @pytest.fixture
 def unmeasured(monkeypatch):
     """A load does not measure what its preset loses, which tests/test_quality.py covers."""
-    from anvil_mlx.native.calibration.auto_preset import PrecisionCheck
+    from anvil_mlx.native.calibration.auto_preset import Measurement
 
-    monkeypatch.setattr(PrecisionCheck, "obey", lambda _, settings: settings)
+    monkeypatch.setattr(Measurement, "obey", lambda _, settings: settings)
 
 
 @pytest.fixture(scope="session")
