@@ -160,7 +160,8 @@ def test_size_with_every_overhead(tokens, ratio):
 
 def test_growth_is_rare_and_a_page_is_encoded_once(monkeypatch):
     encoded, encode = [], pages.encode
-    monkeypatch.setattr(pages, "encode", lambda *a: encoded.append(a[2]) or encode(*a))
+    noting = staticmethod(lambda *a: encoded.append(a[2]) or encode(*a))
+    monkeypatch.setattr(ReferenceKernels, "encode", noting)
     layer = Layer()
     capacities = [layer.feed(1).cache.buffers.key_pages.shape[1] for _ in range(600)]
     assert len(set(capacities)) == 4

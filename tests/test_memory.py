@@ -2,7 +2,6 @@
 
 import mlx.core as mx
 import pytest
-from anvil_mlx.native.backends.memory_estimate import pool_bytes
 
 from anvil_mlx.engine import Request
 from benchmarks import memory
@@ -39,7 +38,7 @@ def test_the_buffers_that_a_growing_cache_leaves_behind_do_not_pile_up(tiny):
     architecture, changes = memory.MODELS["dense"]
     watch = memory.Watch(tiny(architecture, **changes), preset="off")
     watch.answers([Request(random_tokens(20), max_tokens=600)])
-    assert 0 < watch.most_pooled < 1.25 * pool_bytes(watch.engine.model.structure)
+    assert 0 < watch.most_pooled < 1.25 * watch.engine.model.runner._pool_bytes
 
 
 def test_a_chat_of_many_turns_holds_no_more_snapshots_than_the_plan_allows(tiny):

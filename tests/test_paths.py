@@ -14,6 +14,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 import anvil_mlx
 from anvil_mlx.chat.attachments import attach
 from anvil_mlx.home import home
+from anvil_mlx.native.changes import UNCHANGED, Changes
 from anvil_mlx.native.mlx_lm_adapter import checkpoint
 from anvil_mlx.options import ALL_GROUPS, ModelOptions, parse_options
 from anvil_mlx.store import open_files
@@ -26,9 +27,7 @@ NAMES += [LATIN] if sys.platform == "linux" else []  # macOS has no such names
 
 
 def logits(folder, adapter=None):
-    model = checkpoint.lazy_model(open_files(folder), ModelOptions())
-    if adapter:
-        checkpoint.fuse_adapter(model, adapter)
+    model = checkpoint.lazy_model(open_files(folder), ModelOptions(), Changes({}, {}, adapter))
     return model(mx.array([[1, 2, 3]])).tolist()
 
 
@@ -40,7 +39,7 @@ def test_a_model_an_adapter_and_an_attachment(name, tiny, tmp_path, monkeypatch)
     files = open_files(folder)
     files.check()
     assert logits(folder) == logits(tiny())
-    assert checkpoint.tokenizer_of(files, False, {}).encode("hi") == [104, 105]
+    assert checkpoint.tokenizer_of(files, ModelOptions(), UNCHANGED).encode("hi") == [104, 105]
     assert checkpoint.tensors(files).keys() == checkpoint.tensors(open_files(tiny())).keys()
     assert files.name == folder.name.replace(LATIN, "caf\\xe9")
     assert f'name="{files.name}/config.json"' in attach(folder).text
