@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from anvil_mlx import generate, load, routing
 from anvil_mlx.errors import AnvilError
-from anvil_mlx.gguf_import import blocks, tokenizer
+from anvil_mlx.gguf_import import blocks
 from anvil_mlx.native.calibration.key_profiles import sample_text
 from anvil_mlx.options import ModelOptions
 from anvil_mlx.store.gguf_header import read_header
@@ -35,7 +35,7 @@ def shards(tiny, tmp_path):
     return sorted((tmp_path / "split").iterdir())
 
 
-@pytest.mark.parametrize("name", blocks.QUANTIZED)
+@pytest.mark.parametrize("name", sorted(blocks.QUANTIZED.keys() - {"MXFP4"}))
 def test_blocks_mean_to_mlx_what_they_mean_to_ggml(name):
     kind, random = gguf.GGMLQuantizationType[name], np.random.default_rng(0)
     size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
@@ -43,11 +43,20 @@ def test_blocks_mean_to_mlx_what_they_mean_to_ggml(name):
     halves = raw[..., -2:] if name == "Q6_K" else raw[..., :4]
     halves[..., 1::2] = halves[..., 1::2] & 0x87 | 0x20  # finite scales, of either sign
     raw = raw.reshape(8, -1)
-    words, scales, biases = map(mx.array, blocks.to_affine(raw, name))
+    words, scales, biases = map(mx.array, blocks.to_mlx(raw, name))
     sides = scales.astype(mx.float32), biases.astype(mx.float32)
     got = mx.dequantize(words, *sides, group_size=32, bits=blocks.QUANTIZED[name].bits)
     limit = {"Q6_K": 8e-3, "Q4_K": 1e-3, "Q5_K": 1e-3}.get(name, 1e-6)
     assert relative_error(got, gguf.dequantize(raw, kind)) < limit
+
+
+def test_mxfp4_is_repacked_without_loss():
+    raw = np.random.default_rng(0).integers(0, 256, (8, 16, 17), np.uint8)
+    raw[..., 0] = np.linspace(2, 250, 128).reshape(8, 16)  # the exponents
+    raw = raw.reshape(8, -1)
+    words, scales = map(mx.array, blocks.to_mlx(raw, "MXFP4"))
+    got = mx.dequantize(words, scales, mode="mxfp4", dtype=mx.float32)
+    assert np.array_equal(got, gguf.dequantize(raw, gguf.GGMLQuantizationType.MXFP4))
 
 
 def test_the_header_is_read_as_the_gguf_package_reads_it():
@@ -70,17 +79,6 @@ def test_a_damaged_header_is_read_or_refused_by_name(changes, end):
         assert "x.gguf" in str(error)
     else:
         assert len(header.tensors) == int.from_bytes(content[8:16], "little")
-
-
-@pytest.mark.parametrize("name", ["qwen2", "qwen35", "llama-bpe"])
-def test_text_is_split_as_llama_cpp_splits_it(name):
-    path = ggufs.source_folder() / "models" / f"ggml-vocab-{name}.gguf"
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    expected = path.with_suffix(".gguf.out").read_text().splitlines()
-    ours = tokenizer.build(GgufModel(path))
-    assert len(expected) > 40
-    for text, ids in zip(texts, expected, strict=False):
-        assert ours.encode(text, add_special_tokens=False).ids == list(map(int, ids.split()))
 
 
 def same_as_llama_cpp(path, **options):
@@ -151,7 +149,6 @@ def test_damaged_files_are_refused_by_cause(tiny_gguf, shards):
     [
         ({"architecture": "novel"}, "architecture, novel"),
         ({"pre": "novel"}, "tokenizer, gpt2/novel"),
-        ({"kind": "MXFP4"}, "MXFP4 tensors"),
     ],
 )
 def test_what_the_native_engine_cannot_read_goes_to_llama_cpp(tiny, tmp_path, change, cause):

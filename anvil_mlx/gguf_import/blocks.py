@@ -1,4 +1,7 @@
-"""ggml's quantized blocks as MLX's affine ones: `weight = scale * code + bias`, in groups of 32."""
+"""ggml's quantized blocks as MLX's, in groups of 32.
+
+All but MXFP4 become affine: `weight = scale * code + bias`. MXFP4 stays what it is.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +13,7 @@ from numpy.typing import NDArray
 from ..kernels.affine import pack_codes
 
 GROUP = 32
-Groups = tuple[NDArray, NDArray, NDArray]  # codes (n, 32), scales (n, 1), biases (n, 1)
+Groups = tuple[NDArray, ...]  # codes (n, 32), then scales (n, 1) and perhaps biases (n, 1)
 
 
 def _half(blocks: NDArray, at: int) -> NDArray:
@@ -61,9 +64,16 @@ def _q6_k(blocks: NDArray) -> Groups:
     return codes.astype(np.uint8), scale, -128 * scale
 
 
+def _mxfp4(blocks: NDArray) -> Groups:
+    """An exponent, and then 4-bit floats. MLX reads both as ggml does."""
+    return _nibbles(blocks[:, 1:]), blocks[:, :1]
+
+
 class Quantized(NamedTuple):
     bits: int
     unpack: Callable[[NDArray], Groups]
+    sides: tuple[str, ...] = ("scales", "biases")
+    side_type: str = "F16"
 
 
 QUANTIZED = {
@@ -75,14 +85,16 @@ QUANTIZED = {
     "Q4_K": Quantized(4, _k_quant(4)),
     "Q5_K": Quantized(5, _k_quant(5)),
     "Q6_K": Quantized(8, _q6_k),
+    "MXFP4": Quantized(4, _mxfp4, ("scales",), "U8"),
 }
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}  # NumPy has no bfloat16
+DTYPES = FLOATS | {"U32": np.uint32, "U8": np.uint8}  # by safetensors' names
 
 
-def to_affine(rows: NDArray, type_name: str) -> tuple[NDArray, NDArray, NDArray]:
-    """Rows of ggml's bytes as MLX's packed words, scales and biases."""
-    bits, unpack = QUANTIZED[type_name]
+def to_mlx(rows: NDArray, type_name: str) -> list[NDArray]:
+    """Rows of ggml's bytes as MLX's packed words and their sides."""
+    kind = QUANTIZED[type_name]
     block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]][1]
-    codes, scales, biases = unpack(rows.reshape(-1, block_bytes))
-    halves = (side.astype(np.float16).reshape(len(rows), -1) for side in (scales, biases))
-    return pack_codes(codes.reshape(len(rows), -1), bits), *halves  # type: ignore[return-value]
+    groups = kind.unpack(rows.reshape(-1, block_bytes))
+    codes, *sides = (array.reshape(len(rows), -1) for array in groups)
+    return [pack_codes(codes, kind.bits), *(side.astype(DTYPES[kind.side_type]) for side in sides)]

@@ -4,9 +4,10 @@ import errno
 import json
 import logging
 import math
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -18,14 +19,19 @@ from ..derived import folders
 from ..derived.entries import Kind, Label
 from ..derived.keys import key, source_key
 from ..store.folder import ModelFolder
+from ..store.gguf_config import ROPE_FACTORS, Config, Unreadable
 from ..store.gguf_header import Tensor
-from ..store.gguf_model import NATIVE_ARCHITECTURES, GgufModel
+from ..store.gguf_model import GgufModel
 from ..units import format_bytes
 from . import blocks, names, tokenizer
 
 log = logging.getLogger(__name__)
 
-_SOURCES = "gguf_import", "kernels/affine.py", "store/gguf_model.py", "store/gguf_header.py"
+_SOURCES = (
+    "gguf_import",
+    "kernels/affine.py",
+    *(f"store/gguf_{x}.py" for x in ("config", "header", "model")),
+)
 _SLICE_BYTES = 2**21  # of a tensor, that are unpacked at a time
 _SPARE_DISK = 2**28
 
@@ -39,30 +45,46 @@ class _Part(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * (4 if self.dtype.endswith("32") else 2)
+        return math.prod(self.shape) * np.dtype(blocks.DTYPES[self.dtype]).itemsize
 
 
 def why_not_native(model: GgufModel) -> str | None:
     """Anything not on the tested list goes to llama.cpp."""
-    if model.architecture not in NATIVE_ARCHITECTURES:
-        return f"its architecture, {model.architecture}, is not one that the native engine reads"
-    if not tokenizer.is_known(model.metadata):
-        kind, pre = (model.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
-        return f"its tokenizer, {kind}/{pre}, is not one that the native engine reads"
     if any("hadamard" in key for key in model.metadata):
         return "its weights are rotated"
-    for tensor in model.tensors.values():
-        if tensor.type_name not in blocks.QUANTIZED.keys() | blocks.FLOATS.keys():
-            return f"the native engine does not read {tensor.type_name} tensors ({tensor.name})"
-        if tensor.name != names.ROPE_FACTORS and not names.mlx_name(tensor.name, model.config):
-            return f"the native engine has no place for its tensor {tensor.name}"
+    try:
+        _ = model.native_config
+        tokenizer.check(model.metadata)
+        for tensor, places in names.places(model).items():
+            _check_type(model, tensor, places[0])
+        if (factors := model.tensors.get(ROPE_FACTORS)) and factors.type_name != "F32":
+            raise _unread_type(factors)
+    except Unreadable as reason:
+        return str(reason)
     return None
 
 
+def _check_type(model: GgufModel, tensor: Tensor, place: names.Place) -> None:
+    if _correction(model, place):
+        readable = tensor.type_name == "F32"
+    elif tensor.type_name in blocks.QUANTIZED:
+        is_matrix = place.name.endswith(".weight") and not re.search("norm|conv1d", place.name)
+        moved = names.moves_columns(place, model)
+        readable = is_matrix and not (
+            moved and model.config["linear_value_head_dim"] % blocks.GROUP
+        )
+    else:
+        readable = tensor.type_name in blocks.FLOATS
+    if not readable:
+        raise _unread_type(tensor)
+
+
+def _unread_type(tensor: Tensor) -> Unreadable:
+    return Unreadable(f"the native engine does not read {tensor.type_name} tensors ({tensor.name})")
+
+
 def repacked_bytes(model: GgufModel) -> int:
-    return sum(
-        part.nbytes for tensor in model.tensors.values() for part in _parts(tensor, model.config)
-    )
+    return sum(part.nbytes for part in _all_parts(model))
 
 
 class UnsavedRepack(ModelFolder):
@@ -116,42 +138,70 @@ def _write_small_files(model: GgufModel, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(_config(model)))
 
 
-def _config(model: GgufModel) -> dict[str, object]:
+def _config(model: GgufModel) -> Config:
     config = model.config | {"repacked_from": model.name, "repacked_type": model.main_type}
+    if model.architecture.startswith("gemma") and model.main_type == "F16":
+        config["repacked_type"] = "BF16"  # what it computes in: Gemma's activations overflow F16
     if any(tensor.type_name in blocks.QUANTIZED for tensor in model.tensors.values()):
         config["quantization"] = {"group_size": blocks.GROUP, "bits": 8}  # mlx-lm infers each one's
-    if factors := model.tensors.get(names.ROPE_FACTORS):  # Llama 3's, which LongRoPE can express
-        listed = next(_arrays(model, factors, "rope.weight")).tolist()
-        config["rope_scaling"] = {
-            "type": "longrope",
-            "long_factor": listed,
-            "short_factor": listed,
-            "original_max_position_embeddings": config["max_position_embeddings"],
-        }
+    if tensor := model.tensors.get(ROPE_FACTORS):
+        config |= _rope(config, _arrays(model, tensor)[0].ravel())
     return config
 
 
-def _parts(tensor: Tensor, config: dict[str, object]) -> list[_Part]:
-    if not (name := names.mlx_name(tensor.name, config)):
-        return []
-    *lead, columns = tensor.shape
-    if name.endswith("conv1d.weight"):
-        return [_Part(name, tensor.type_name, (*tensor.shape, 1))]
-    lead = [1] if name.endswith("shared_expert_gate.weight") else lead
-    if tensor.type_name in blocks.FLOATS:
-        return [_Part(name, tensor.type_name, (*lead, columns))]
-    stem, bits = name.removesuffix(".weight"), blocks.QUANTIZED[tensor.type_name].bits
-    sides = [
-        _Part(f"{stem}.{side}", "F16", (*lead, columns // blocks.GROUP))
-        for side in ("scales", "biases")
+def _rope(config: Config, factors: NDArray) -> Config:
+    """The fields that divide RoPE's frequencies by `factors`. LongRoPE can express any."""
+    rope = {
+        "type": "longrope",
+        "long_factor": factors.tolist(),
+        "short_factor": factors.tolist(),
+        "original_max_position_embeddings": config["max_position_embeddings"],
+    }
+    if not (by_kind := config.get("rope_parameters")):
+        return {"rope_scaling": rope}
+    rotated = int((factors == 1).sum())
+    if (factors[rotated:] > 1e29).all():  # how Gemma 4 leaves the rest of a head alone
+        rope = {"partial_rotary_factor": rotated / len(factors)}
+    return {"rope_parameters": by_kind | {"full_attention": by_kind["full_attention"] | rope}}
+
+
+def _correction(model: GgufModel, place: names.Place) -> Callable[[NDArray], NDArray] | None:
+    """Undoes what llama.cpp's converter has worked into a tensor."""
+    if place.name.endswith("A_log"):
+        return lambda decay: np.log(-decay)
+    if model.architecture == "gemma3" and place.name.endswith("norm.weight"):
+        return lambda weight: weight - 1
+    return None
+
+
+def _parts(tensor: Tensor, place: names.Place) -> list[_Part]:
+    shape = list(tensor.shape)
+    if place.rows is not None:
+        shape[max(len(shape) - 2, 0)] = len(place.rows)
+    if place.name.endswith("conv1d.weight"):
+        shape = [*shape, 1]
+    if place.name.endswith("shared_expert_gate.weight"):
+        shape = [1, math.prod(shape)]
+    if not (kind := blocks.QUANTIZED.get(tensor.type_name)):
+        return [_Part(place.name, tensor.type_name, tuple(shape))]
+    (*lead, columns), stem = shape, place.name.removesuffix(".weight")
+    sides = (*lead, columns // blocks.GROUP)
+    return [
+        _Part(place.name, "U32", (*lead, columns * kind.bits // 32)),
+        *(_Part(f"{stem}.{side}", kind.side_type, sides) for side in kind.sides),
     ]
-    return [_Part(name, "U32", (*lead, columns * bits // 32)), *sides]
+
+
+def _all_parts(model: GgufModel) -> Iterator[_Part]:
+    for tensor, places in names.places(model).items():
+        for place in places:
+            yield from _parts(tensor, place)
 
 
 def _write_weights(model: GgufModel, file: IO[bytes]) -> None:
     """Safetensors, written here since its library wants every tensor in memory at once."""
     header, offset = {}, 0
-    for part in (p for tensor in model.tensors.values() for p in _parts(tensor, model.config)):
+    for part in _all_parts(model):
         header[part.name] = {
             "dtype": part.dtype,
             "shape": part.shape,
@@ -165,29 +215,28 @@ def _write_weights(model: GgufModel, file: IO[bytes]) -> None:
 
 
 def _converted(model: GgufModel, named: str = "") -> Iterator[tuple[_Part, NDArray]]:
-    for tensor in model.tensors.values():
-        if (parts := _parts(tensor, model.config)) and named in (name := parts[0].name):
-            for part, array in zip(parts, _arrays(model, tensor, name), strict=True):
-                array = np.ascontiguousarray(names.reordered(name, array, model.config))
-                yield part, array.reshape(part.shape)
+    for tensor, places in names.places(model).items():
+        wanted = [place for place in places if named in place.name]
+        arrays = _arrays(model, tensor) if wanted else []
+        for place in wanted:
+            correct = _correction(model, place)
+            for part, array in zip(_parts(tensor, place), arrays, strict=True):
+                array = names.reordered(correct(array) if correct else array, place, model)
+                yield part, np.ascontiguousarray(array).reshape(part.shape)
 
 
-def _arrays(model: GgufModel, tensor: Tensor, name: str) -> Iterator[NDArray]:
+def _arrays(model: GgufModel, tensor: Tensor) -> list[NDArray]:
+    """A tensor's floats, or its packed words and their sides."""
     source = next(file for file, header in model.headers.items() if tensor in header.tensors)
     with source.open("rb") as file:
         file.seek(tensor.offset)
         if kind := blocks.FLOATS.get(tensor.type_name):
-            array = np.fromfile(file, kind, math.prod(tensor.shape)).reshape(tensor.shape)
-            yield np.log(-array) if name.endswith("A_log") else array
-            return
-        rows, parts = math.prod(tensor.shape[:-1]), _parts(tensor, model.config)
+            return [np.fromfile(file, kind, math.prod(tensor.shape)).reshape(tensor.shape)]
+        rows, parts = math.prod(tensor.shape[:-1]), _parts(tensor, names.Place(tensor.name))
         row_bytes = (tensor.nbytes or 0) // rows
-        arrays = [
-            np.empty((rows, p.shape[-1]), np.uint32 if p.dtype == "U32" else np.float16)
-            for p in parts
-        ]
+        arrays = [np.empty(part.shape, blocks.DTYPES[part.dtype]) for part in parts]
         for first in range(0, rows, step := _SLICE_BYTES // row_bytes + 1):
             raw = np.fromfile(file, (np.uint8, row_bytes), min(step, rows - first))
-            for array, piece in zip(arrays, blocks.to_affine(raw, tensor.type_name), strict=True):
-                array[first : first + step] = piece
-        yield from arrays
+            for array, piece in zip(arrays, blocks.to_mlx(raw, tensor.type_name), strict=True):
+                array.reshape(rows, -1)[first : first + step] = piece
+        return arrays

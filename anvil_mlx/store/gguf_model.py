@@ -9,16 +9,9 @@ from typing import IO, Any
 
 from ..errors import AnvilError
 from .files import ModelFiles, damaged_model
+from .gguf_config import Config, Unreadable, native_config
 from .gguf_header import Header, Tensor, read_header
 
-# llama.cpp's names for the architectures that the native engine can read, and mlx-lm's.
-NATIVE_ARCHITECTURES = {
-    "llama": "llama",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-    "qwen35": "qwen3_5",
-    "qwen35moe": "qwen3_5_moe",
-}
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _REQUIRED = object()
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # kinds of token
@@ -36,38 +29,19 @@ _STARTED = (
     "chameleon",
 )
 # llama.cpp ends an answer at these too, whatever the metadata names.
-_END_TEXTS = (
+END_TEXTS = (
     "<|im_end|>",
     "<|endoftext|>",
     "<|eot_id|>",
     "<|eom_id|>",
     "<|end_of_text|>",
     "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
 )
-
-# config key: (metadata key after the architecture's name, default)
-_DENSE = {
-    "num_hidden_layers": ("block_count", _REQUIRED),
-    "hidden_size": ("embedding_length", _REQUIRED),
-    "intermediate_size": ("feed_forward_length", None),
-    "num_attention_heads": ("attention.head_count", None),
-    "num_key_value_heads": ("attention.head_count_kv", None),
-    "head_dim": ("attention.key_length", None),
-    "max_position_embeddings": ("context_length", _REQUIRED),
-    "rms_norm_eps": ("attention.layer_norm_rms_epsilon", None),
-    "rope_theta": ("rope.freq_base", 10000.0),
-}
-_HYBRID = {
-    "full_attention_interval": ("full_attention_interval", 4),
-    "linear_conv_kernel_dim": ("ssm.conv_kernel", _REQUIRED),
-    "linear_key_head_dim": ("ssm.state_size", _REQUIRED),
-    "linear_num_key_heads": ("ssm.group_count", _REQUIRED),
-    "linear_num_value_heads": ("ssm.time_step_rank", _REQUIRED),
-    "num_experts": ("expert_count", None),
-    "num_experts_per_tok": ("expert_used_count", None),
-    "moe_intermediate_size": ("expert_feed_forward_length", None),
-    "shared_expert_intermediate_size": ("expert_shared_feed_forward_length", None),
-}
 
 
 def is_gguf(name: str | Path) -> bool:
@@ -137,7 +111,10 @@ class GgufModel(ModelFiles):
         keys["penalty_repeat"] = "repetition_penalty"
         found = {name: self.metadata.get(f"general.sampling.{key}") for key, name in keys.items()}
         ends = [self.metadata.get(f"tokenizer.ggml.{k}_token_id") for k in ("eos", "eot", "eom")]
-        ends += [i for i, text in enumerate(self._tokens) if text in _END_TEXTS]
+        ends += [i for i, text in enumerate(self._tokens) if text in END_TEXTS]
+        if {"<|return|>", "<|call|>", "<|end|>"}.issubset(self._tokens):
+            parting = self._tokens.index("<|end|>")  # in Harmony, it ends one message of an answer
+            ends = [token for token in ends if token != parting]
         return {name: v for name, v in found.items() if v is not None} | {"eos_token_id": ends}
 
     @property
@@ -190,45 +167,19 @@ class GgufModel(ModelFiles):
                     "Pull or copy it again."
                 )
 
-    def _read_config(self) -> dict[str, object]:
-        hybrid = self.architecture.startswith("qwen35")
-        keys = _DENSE | (_HYBRID if hybrid else {})
-        config = {name: self.setting(*source) for name, source in keys.items()}
-        config = {name: value for name, value in config.items() if value is not None}
-        config["model_type"] = NATIVE_ARCHITECTURES.get(self.architecture, self.architecture)
-        if self.architecture not in NATIVE_ARCHITECTURES:
-            return {
-                k: config[k] for k in ("model_type", "num_hidden_layers", "max_position_embeddings")
-            }
-
-        heads = self.setting("attention.head_count")
+    @cached_property
+    def native_config(self) -> Config:
+        """Raises `Unreadable` if the native engine cannot follow the file's settings."""
         embedding = self.tensors.get("token_embd.weight")
-        config["num_hidden_layers"] -= self.setting("nextn_predict_layers", 0)
-        config["vocab_size"] = embedding.shape[0] if embedding else self._listed_vocabulary()
-        config["tie_word_embeddings"] = "output.weight" not in self.tensors
-        config["rms_norm_eps"] = self.setting("attention.layer_norm_rms_epsilon")
-        config.setdefault("num_key_value_heads", heads)
-        config.setdefault("head_dim", config["hidden_size"] // max(heads, 1))
-        if self.architecture == "llama":
-            config["attention_bias"] = "blk.0.attn_q.bias" in self.tensors
-        if (kind := self.setting("rope.scaling.type", "none")) != "none":
-            original = self.setting(
-                "rope.scaling.original_context_length", self.setting("context_length")
-            )
-            config["rope_scaling"] = {
-                "type": kind,
-                "factor": self.setting("rope.scaling.factor", 1.0),
-                "original_max_position_embeddings": original,
-            }
-        if hybrid:
-            config["linear_value_head_dim"] = self.setting("ssm.inner_size") // max(
-                self.setting("ssm.time_step_rank"), 1
-            )
-            config["rope_parameters"] = config.pop("rope_scaling", {"type": "default"}) | {
-                "rope_theta": config["rope_theta"],
-                "partial_rotary_factor": self.setting("rope.dimension_count") / config["head_dim"],
-            }
-        return config
+        rows = embedding.shape[0] if embedding and embedding.shape else len(self._tokens)
+        return native_config(self.architecture, self.metadata, self.tensors, rows)
 
-    def _listed_vocabulary(self) -> int:
-        return len(self._tokens) or self.setting("vocab_size")
+    def _read_config(self) -> Config:
+        try:
+            return self.native_config
+        except Unreadable:
+            return {
+                "model_type": self.architecture,
+                "num_hidden_layers": self.setting("block_count"),
+                "max_position_embeddings": self.setting("context_length"),
+            }
