@@ -1,11 +1,15 @@
 """Each architecture that the native engine reads, against llama.cpp on the same random file."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 from anvil_mlx import load, routing
-from anvil_mlx.gguf_import.repack import why_not_native
-from anvil_mlx.options import ModelOptions
+from anvil_mlx.chat.template import ChatTemplate
+from anvil_mlx.engine import Request, Text
+from anvil_mlx.gguf_import.repack import repacked, why_not_native
+from anvil_mlx.options import ModelOptions, Sampling
 from anvil_mlx.store.gguf_config import NATIVE_ARCHITECTURES
 from anvil_mlx.store.gguf_model import GgufModel
 from anvil_mlx.tools.bench.contenders import LlamaCpp
@@ -30,6 +34,7 @@ CASES = {name: (name, {}) for name in NATIVE_ARCHITECTURES} | {
     "llama, factors": ("llama", {"tensors": {"rope_freqs.weight": (16,)}}),
     "llama, a factor of no type": ("llama", {"settings": {"rope.scaling.factor": 2.0}}),
     "smollm3, yarn": ("smollm3", {"settings": YARN}),
+    "qwen3moe, as Coder": ("qwen3moe", {"settings": {"expert_shared_feed_forward_length": 0}}),
     "qwen3next, yarn": ("qwen3next", {"settings": YARN}),
     "qwen3next, fused": (
         "qwen3next",
@@ -44,6 +49,8 @@ CASES = {name: (name, {}) for name in NATIVE_ARCHITECTURES} | {
     "gemma3, no window": ("gemma3", {"settings": {"attention.sliding_window": None}}),
     "gemma3, pattern": ("gemma3", {"settings": {PATTERN: 3, "rope.freq_base_swa": 50.0}}),
     "gemma3, 27B's depth": ("gemma3", {"settings": {"block_count": 62}}),
+    "gemma4, half rotated": ("gemma4", {"values": {"rope_freqs.weight": [1] * 16 + [1e30] * 16}}),
+    "gemma4, any factors": ("gemma4", {"values": {"rope_freqs.weight": [1, 9] * 15 + [1e30] * 2}}),
     "gemma4, experts": ("gemma4", {"settings": GEMMA4_MOE}),
     "gemma4, small": ("gemma4", {"settings": GEMMA4_SMALL}),
     "gemma4, no spare keys": (
@@ -78,6 +85,33 @@ def test_a_random_model_gives_llama_cpps_ids_and_logits(case, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "architecture, template",
+    [
+        ("gemma4", "google-gemma-4-31B-it"),
+        ("gpt-oss", "openai-gpt-oss-120b"),
+        ("smollm3", "HuggingFaceTB-SmolLM3-3B"),
+    ],
+)
+def test_a_chat_in_the_familys_template_has_llama_cpps_ids(architecture, template, tmp_path):
+    ggufs.needs_library()
+    source = (ggufs.source_folder() / "models" / "templates" / f"{template}.jinja").read_text()
+    path = random_ggufs.write(tmp_path / "chat.gguf", architecture, template=source)
+    options = ModelOptions(preset="off", engine="native", kernels="reference")
+    theirs, messages = LlamaCpp(path, 512, 1, "f32", False), [{"role": "user", "content": TEXT}]
+    with closing(routing.open_engine(path, options, threaded=False)) as engine:
+        chat = ChatTemplate(engine)
+        ids, text = chat.encode(messages).tokens, chat.render(messages)
+        assert ids == theirs.llama.tokenize(text.encode(), add_bos=False, special=True)
+        events = engine.generate(Request(ids[-9:], Sampling(temp=0), schema={"const": "a  語"}))
+        assert "".join(event.text for event in events if isinstance(event, Text)) == '"a  語"'
+
+
+def test_gemma_is_not_computed_in_float16(tmp_path):
+    path = random_ggufs.write(tmp_path / "half.gguf", "gemma3", "F16")
+    assert repacked(GgufModel(path)).config["repacked_type"] == "BF16"
+
+
+@pytest.mark.parametrize(
     "architecture, options, cause",
     [
         ("qwen3moe", {"settings": YARN}, "rope.scaling.factor = 4.0"),
@@ -106,6 +140,7 @@ def test_a_random_model_gives_llama_cpps_ids_and_logits(case, tmp_path):
         ("gemma4", {"settings": {"rope.dimension_count_swa": 16}}, "dimension_count_swa"),
         ("gemma4", {"tensors": absent("blk.3.attn_v")}, "needs a tensor blk.3.attn_v"),
         ("gemma4", {"tensors": absent("blk.0.layer_output_scale")}, "layer_output_scale"),
+        ("gemma4", {"tensors": {"rope_freqs.weight": (16,)}}, "rope_freqs.weight of 32"),
         ("gpt-oss", {"settings": {"rope.freq_base_swa": 10.0}}, "freq_base_swa"),
         ("gpt-oss", {"settings": {"rope.scaling.yarn_beta_fast": 8.0}}, "yarn_beta_fast"),
     ],

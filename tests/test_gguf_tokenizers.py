@@ -9,9 +9,10 @@ from anvil_mlx.store.gguf_model import USER_DEFINED, GgufModel
 
 from .support import ggufs, random_ggufs
 
+WORDS = """the The THE camelCase HTTPServer don't I'LL 'S x 7 2024 1234567 ½ / // ... ?! { <s> <
+CAFÉS éÉ приветМир ǅ 語語 नमस्ते ภาษาไทย e\u0301 \u0301 😀 🦙\u200d \U000e0041"""
 PIECES = [
-    *"the The THE camelCase HTTPServer don't I'LL 'S x 7 2024 1234567 ½ / // ... ?! { <s> <".split(),
-    *"CAFÉS éÉ приветМир ǅ 語語 नमस्ते ภาษาไทย e\u0301 \u0301 😀 🦙\u200d \U000e0041".split(),
+    *WORDS.split(),
     *[" ", " ", "  ", " " * 37, "\t", "\n", "\n\n", "\r\n", "\u00a0", "\u3000", "\u2028"],
 ]
 

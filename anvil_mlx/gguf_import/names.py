@@ -20,7 +20,7 @@ def _mlp(suffix: str, module: str) -> Table:
 
 
 def _biases(table: Table) -> Table:
-    return {f"{ours}.bias": f"{theirs}.bias" for ours, theirs in table.items()}
+    return {f"{name}.bias": f"{place}.bias" for name, place in table.items()}
 
 
 _QKV = {f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"}
@@ -113,14 +113,17 @@ class Place(NamedTuple):
 
 def places(model: GgufModel) -> dict[Tensor, list[Place]]:
     """Raises `Unreadable` unless the tensors are just those that mlx-lm's model takes."""
-    table, unused = _table(model.architecture, model.native_config)
+    config = model.native_config
+    table, unused = _table(model.architecture, config)
     found = {t: _places(t, table, model) for t in model.tensors.values() if t.name not in unused}
     filled = {place.name for own in found.values() for place in own}
     for name, place in table.items():
         if place not in filled and not place.startswith("mtp."):
             raise Unreadable(f"the native engine needs a tensor {name}")
-    if model.architecture == "gemma4" and ROPE_FACTORS not in model.tensors:
-        raise Unreadable(f"the native engine needs a tensor {ROPE_FACTORS}")
+    if (factors := model.tensors.get(ROPE_FACTORS)) or model.architecture == "gemma4":
+        pairs = (config.get("global_head_dim") or config["head_dim"]) // 2
+        if not factors or (factors.type_name, factors.shape) != ("F32", (pairs,)):
+            raise Unreadable(f"the native engine needs a tensor {ROPE_FACTORS} of {pairs} floats")
     return found
 
 
@@ -155,11 +158,11 @@ def _without(table: Table, *names: str) -> Table:
     return {name: place for name, place in table.items() if name not in names}
 
 
-def _whole(table: Table, our_prefix: str, their_prefix: str) -> Table:
+def _whole(table: Table, gguf_prefix: str, mlx_prefix: str) -> Table:
     whole = {}
     for name, place in table.items():
         suffix = "" if name.endswith((".weight", ".bias", ".scale", "ssm_a")) else ".weight"
-        whole[our_prefix + name + suffix] = their_prefix + place + suffix
+        whole[gguf_prefix + name + suffix] = mlx_prefix + place + suffix
     return whole
 
 

@@ -57,8 +57,6 @@ def why_not_native(model: GgufModel) -> str | None:
         tokenizer.check(model.metadata)
         for tensor, places in names.places(model).items():
             _check_type(model, tensor, places[0])
-        if (factors := model.tensors.get(ROPE_FACTORS)) and factors.type_name != "F32":
-            raise _unread_type(factors)
     except Unreadable as reason:
         return str(reason)
     return None
@@ -76,11 +74,8 @@ def _check_type(model: GgufModel, tensor: Tensor, place: names.Place) -> None:
     else:
         readable = tensor.type_name in blocks.FLOATS
     if not readable:
-        raise _unread_type(tensor)
-
-
-def _unread_type(tensor: Tensor) -> Unreadable:
-    return Unreadable(f"the native engine does not read {tensor.type_name} tensors ({tensor.name})")
+        kind = tensor.type_name
+        raise Unreadable(f"the native engine does not read {kind} tensors ({tensor.name})")
 
 
 def repacked_bytes(model: GgufModel) -> int:
@@ -145,7 +140,7 @@ def _config(model: GgufModel) -> Config:
     if any(tensor.type_name in blocks.QUANTIZED for tensor in model.tensors.values()):
         config["quantization"] = {"group_size": blocks.GROUP, "bits": 8}  # mlx-lm infers each one's
     if tensor := model.tensors.get(ROPE_FACTORS):
-        config |= _rope(config, _arrays(model, tensor)[0].ravel())
+        config |= _rope(config, _arrays(model, tensor)[0])
     return config
 
 

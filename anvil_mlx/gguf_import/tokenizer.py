@@ -36,7 +36,6 @@ SPLITS = {
 _SPACE = "\u2581"  # in SentencePiece's vocabularies and Gemma 4's
 # Settings that are not followed, and the value at which each does nothing.
 _IDLE = {
-    "add_space_prefix": False,
     "metaspace.prepend_scheme": "never",
     "normalizer.lowercase": False,
     "normalizer.strip_accents": False,
@@ -49,10 +48,10 @@ def check(metadata: Mapping[str, object]) -> None:
     scored = scheme == "llama" and "tokenizer.ggml.scores" in metadata
     if not (scored or scheme == "gemma4" or (scheme == "gpt2" and str(pre) in SPLITS)):
         raise Unreadable(f"its tokenizer, {scheme}/{pre}, is not one that the native engine reads")
-    defaults = _IDLE | {"add_space_prefix": scheme == "llama"}
+    if scored and metadata.get("tokenizer.ggml.add_space_prefix", True):
+        raise Unreadable("its tokenizer starts text with a space (add_space_prefix)")
     for key, idle in _IDLE.items():
-        ignored = key == "add_space_prefix" and scheme != "llama"  # by llama.cpp too
-        if not ignored and metadata.get(f"tokenizer.ggml.{key}", defaults[key]) != idle:
+        if metadata.get(f"tokenizer.ggml.{key}", idle) != idle:
             raise Unreadable(f"the native engine cannot follow its setting tokenizer.ggml.{key}")
 
 

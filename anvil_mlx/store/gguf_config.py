@@ -15,6 +15,7 @@ ROPE_FACTORS = "rope_freqs.weight"  # a tensor, whose values go into the repacke
 _HARMLESS = {
     "vocab_size",
     "pooling_type",
+    "use_parallel_residual",  # in early Qwen files, where llama.cpp does not read it
     "attention.layer_norm_epsilon",
     "rope.dimension_sections",  # for images: in text, every section has the same position
     "rope.scaling.finetuned",
@@ -24,6 +25,9 @@ _ASSUMED = {
     "attention.causal": True,
     "expert_count": 0,
     "expert_used_count": 0,
+    "expert_shared_feed_forward_length": 0,
+    "expert_group_count": 0,
+    "expert_group_used_count": 0,
     "expert_gating_func": 1,  # softmax
     "final_logit_softcapping": 0,
     "nextn_predict_layers": 0,

@@ -222,12 +222,14 @@ def write(
     vocabulary=None,
     tensors=None,
     kinds=None,
+    values=None,
     template=None,
 ):
     """Writes a tensor at a time.
 
     `settings`, `vocabulary` and `tensors` (shapes by name) change the usual ones, and None removes
     one. `kinds` gives the type of the tensors whose names hold a word: `{"exps.weight": "MXFP4"}`.
+    `values` holds the tensors that are not to be random.
     """
     words = vocabulary_of(architecture, vocab_size) | (vocabulary or {})
     settings = settings_of(architecture, settings)
@@ -256,8 +258,8 @@ def write(
     for name, shape in shapes.items():
         rows = math.prod(shape[:-1])
         drawn = (min(rows, _DISTINCT_ROWS), shape[-1]) if len(shape) > 1 else shape
-        values = _values(architecture, name, drawn, random).astype(np.float32)
-        packed = gguf.quantize(values, types[name])
+        floats = (values or {}).get(name, _values(architecture, name, drawn, random))
+        packed = gguf.quantize(np.float32(floats), types[name])
         writer.write_tensor_data(np.resize(packed, (rows, packed.shape[-1])))
     writer.close()
     return path
