@@ -12,7 +12,6 @@ from anvil_mlx.options import ModelOptions, Parser, choice, overlay, token_count
 from anvil_mlx.store import catalog
 
 from ..flags import AsJson, Flags, model_argument, takes_flags
-from ..log_stream import guard_stderr
 from ..terminal import say, write_answer
 
 _DEPTHS = "Comma-separated. Default: 64,512,4096, or 4k,32k,256k for --kernels-only."
@@ -71,16 +70,10 @@ def bench(
             offered = fit(entry.path, **chosen).presets
             usual = ("recommended", "max") if chosen.get("qjl") else ("recommended", "max", "off")
             caches = [preset for preset in usual if preset in offered]
-        suite = Suite(chosen, lengths, repeats, _progress, patience)
+        suite = Suite(chosen, lengths, repeats, say, patience)
         run = suite.model(entry.display_name, Path(entry.path), caches, others)
     say(f"Saved as {run.save()}")
     write_answer(run.model_dump_json(indent=2) + "\n" if as_json else run.markdown())
-
-
-def _progress(line: str) -> None:
-    """Runs in each contender's process too."""
-    guard_stderr(True)
-    say(line)
 
 
 def _listed(flag: str, text: str, parse: Parser) -> list:

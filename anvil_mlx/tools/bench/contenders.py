@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from ...api import generation
-from ...engine import Done, Engine, Request
+from ...api.llama_cpp_model import LlamaCppModel
+from ...engine import Done, Request
 from ...errors import AnvilError
+from ...store import open_files
 from ...store.staging import staged
 
 
 class Streaming:
     """A contender whose `generate(tokens)` goes on for as long as tokens are taken from it.
 
-    Each repeat therefore starts a little deeper than the last, for every contender alike.
+    Each turn therefore starts a little deeper than the last, for every contender alike.
     """
 
     runner: str
@@ -35,6 +37,9 @@ class Streaming:
         if sum(1 for _ in islice(self._answer, count)) < count:
             raise AnvilError("The context is too short to time this depth. Choose a smaller one.")
         return time.perf_counter() - started
+
+    def close(self) -> None:
+        """Its process's end frees all that it has."""
 
 
 class Anvil(Streaming):
@@ -57,9 +62,9 @@ class AnvilOnLlamaCpp:
 
     runner = "anvil"
 
-    def __init__(self, engine: Engine, end_tokens: Iterable[int]) -> None:
-        self._engine, self._never_end = engine, dict.fromkeys(end_tokens, -100.0)
-        self.setting = f"{engine.info.type_k}/{engine.info.type_v}"
+    def __init__(self, model: LlamaCppModel, end_tokens: Iterable[int]) -> None:
+        self._model, self._never_end = model, dict.fromkeys(end_tokens, -100.0)
+        self.setting = f"{model.info.type_k}/{model.info.type_v}"
 
     def prefill(self, tokens: list[int]) -> None:
         self._tokens = tokens
@@ -68,9 +73,20 @@ class AnvilOnLlamaCpp:
     def decode(self, count: int) -> float:
         return count / self._answer(count + 1).decode_tps
 
+    def close(self) -> None:
+        self._model.engine.close()
+
     def _answer(self, length: int) -> Done:
         request = Request(self._tokens, max_tokens=length, logit_bias=self._never_end)
-        return next(event for event in self._engine.generate(request) if isinstance(event, Done))
+        events = self._model.engine.generate(request)
+        return next(event for event in events if isinstance(event, Done))
+
+
+def load_anvil(path: Path, flags: dict[str, Any]) -> Anvil | AnvilOnLlamaCpp:
+    model, tokenizer = generation.load(path, **flags)
+    if isinstance(model, LlamaCppModel):
+        return AnvilOnLlamaCpp(model, open_files(path).end_tokens)
+    return Anvil(model, tokenizer)
 
 
 class MlxLm(Streaming):
@@ -113,6 +129,7 @@ class LlamaCpp(Streaming):
             flash_attn=flash,
             type_k=ggml_type,
             type_v=ggml_type,
+            swa_full=False,  # as in llama.cpp's own programs: a sliding layer keeps only its window
             verbose=False,
         )
 

@@ -29,6 +29,9 @@ class Timing:
     decode_tps: list[_Rate] = field(default_factory=list)  # or calls of attention alone
     peak_bytes: _Count | None = None
     read_bytes: _Count | None = None  # for each token: an estimate, from the weights and the cache
+    # A peer's, if it took turns with Anvil: Anvil's speed over its own, in each round.
+    prefill_ratios: list[_Rate] = field(default_factory=list)
+    decode_ratios: list[_Rate] = field(default_factory=list)
 
     @property
     def prefill(self) -> float | None:
@@ -89,14 +92,22 @@ class Run(BaseModel):
         ours = [t for t in self.timings if t.setting == self.timings[0].setting]
         for peer in sorted({t.runner for t in self.timings} - {"anvil"}):
             for work in "prefill", "decode":
-                ratios = []
+                ratios, in_turns = [], True
                 for own in (t for t in ours if t.runner == "anvil" and getattr(t, work)):
                     theirs = [t for t in self.timings if (t.runner, t.depth) == (peer, own.depth)]
-                    if best := max((getattr(t, work) or 0 for t in theirs), default=0):
-                        ratios.append(f"{getattr(own, work) / best:.2f}× at {own.depth:,}")
+                    if theirs := [t for t in theirs if getattr(t, work)]:
+                        ratio = min(_ratio(own, timing, work) for timing in theirs)
+                        ratios.append(f"{ratio:.2f}× at {own.depth:,}")
+                        in_turns &= all(getattr(t, f"{work}_ratios") for t in theirs)
                 if ratios:
-                    lines.append(f"Against {peer}'s best {work}: {', '.join(ratios)}.")
+                    how = "in turns" if in_turns else "one after another"
+                    lines.append(f"Against {peer}'s best {work}: {', '.join(ratios)}, timed {how}.")
         return lines
+
+
+def _ratio(own: Timing, theirs: Timing, work: str) -> float:
+    rounds: list[float] = getattr(theirs, f"{work}_ratios")
+    return median(rounds or [getattr(own, work) / getattr(theirs, work)])
 
 
 def read(path: Path) -> Run:
