@@ -5,7 +5,7 @@ import timeit
 import numpy as np
 
 from anvil_mlx.cache_types import TYPE_BITS
-from anvil_mlx.cpu_kernels.attention_steps import LoneAttention
+from anvil_mlx.cpu_compiler.lone_attention import LoneAttention
 from anvil_mlx.cpu_kernels.pool import Pool
 from anvil_mlx.kernels.interface import LayerSpec
 from anvil_mlx.kernels.synthetic import random_window

@@ -106,6 +106,24 @@ def test_a_chat_in_the_familys_template_has_llama_cpps_ids(architecture, templat
         assert "".join(event.text for event in events if isinstance(event, Text)) == '"a  語"'
 
 
+@pytest.mark.parametrize(
+    "architecture, tensors",
+    [("gpt-oss", {}), ("gemma3", {}), ("gemma3", {"output.weight": (300, 64)})],
+)
+def test_a_repack_in_memory_is_the_same_model(architecture, tensors, tmp_path, monkeypatch):
+    path = tmp_path / "random.gguf"
+    random_ggufs.write(path, architecture, "MXFP4", vocab_size=300, tensors=tensors)
+
+    def logits():
+        model, _ = load(path, preset="off", engine="native", kernels="reference")
+        return feed(model, [5, 6, 7], model.make_cache(), [3])
+
+    monkeypatch.setattr("anvil_mlx.gguf_import.repack._SPARE_DISK", 2**60)
+    in_memory = logits()
+    monkeypatch.setattr("anvil_mlx.gguf_import.repack._SPARE_DISK", 0)
+    assert np.array_equal(in_memory, logits())
+
+
 def test_gemma_is_not_computed_in_float16(tmp_path):
     path = random_ggufs.write(tmp_path / "half.gguf", "gemma3", "F16")
     assert repacked(GgufModel(path)).config["repacked_type"] == "BF16"

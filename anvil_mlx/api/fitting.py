@@ -15,6 +15,8 @@ from ..store.folder import ModelFolder
 from ..store.gguf_model import GgufModel
 from .model import OptionValue
 
+SLOW = "On this machine it will be very slow, often minutes for an answer."
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -179,6 +181,8 @@ def _native_plans(source: catalog.Metadata, options: ModelOptions, nodes: int | 
             f"It is split by {plan.split.method} over {nodes} machines. Sizes are the fullest "
             "one's, and each is taken to have this budget."
         )
+    if not plan.backend.can_measure and options.kernels == "auto":
+        notes.append(f"{SLOW} The CPU kernels cannot run it: {plan.backend.reason}.")
     if not (expected := plan.expected):
         notes.append("At the first load, auto may choose a finer cache if the model needs one.")
     elif plan.auto and not plan.backend.can_measure:

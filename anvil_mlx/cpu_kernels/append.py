@@ -1,57 +1,52 @@
-"""Putting new tokens in the cache: RoPE, and the exact rows."""
+"""Putting new tokens' keys and values in a layer's cache, as float16."""
 
 from functools import cache
 
 from .compiler import CFunc, emitter, read_record, task
-from .maths import load_row, rms_gain, store_row
-from .tables import Batch, CacheView, LayerArguments, Tile, exact_rows_at
+from .tables import AppendArguments, Batch, CacheView, RowsView, Tile, exact_rows_at
 from .target import to_half
-from .vector import I64, LANES, Pointer, Value, constant, each, when
+from .vector import I16, LANES, Pointer, Value, each
 
 
 @cache
-def append_task(dim: int) -> CFunc:
-    """Apply RoPE in place, and write the keys and values to the exact buffers."""
-
-    @task(dim)
+def append_task(key_size: int, value_size: int, paged: bool) -> CFunc:
+    @task(key_size, value_size, paged)
     def append(arguments: int, tokens: int, index: int, tasks: int, thread: int) -> None:
-        a = read_record(LayerArguments, arguments, 0)
+        a = read_record(AppendArguments, arguments, 0)
         tiles = read_record(Batch, a.batch, 0).tiles
-        query_heads = a.heads * a.group
         for t in range(tiles * index // tasks, tiles * (index + 1) // tasks):
             tile = read_record(Tile, a.tiles, t)
-            view = read_record(CacheView, a.views, tile.sequence)
             for i in range(tile.tokens):
-                token = tile.first_token + i
-                qkv = a.qkv + 4 * dim * token * (query_heads + 2 * a.heads)
-                for head in range(query_heads + a.heads):
-                    _norm_and_rope(dim, a, qkv + 4 * dim * head, token, int(head >= query_heads))
+                token, position = tile.first_token + i, tile.position + i
                 for head in range(a.heads):
-                    key = qkv + 4 * dim * (query_heads + head)
-                    row = tile.position + i - view.shift
-                    _store_exact(dim, view, head, row, key, key + 4 * dim * a.heads)
+                    key = a.keys + 4 * (token * a.key_stride + head * key_size)
+                    value = a.values + 4 * (token * a.value_stride + head * value_size)
+                    if paged:
+                        view = read_record(CacheView, a.views, tile.sequence)
+                        _to_tail(key_size, view, head, position - view.shift, key, value)
+                    else:
+                        rows = read_record(RowsView, a.views, tile.sequence)
+                        row = head * rows.capacity + position - rows.shift
+                        at = rows.rows + 2 * row * (key_size + value_size)
+                        _to_row(key_size, value_size, at, key, value)
 
     return append
 
 
 @emitter
-def _norm_and_rope(
-    dim: int, a: LayerArguments[Value], x: Pointer, token: Value, is_key: Value
-) -> None:
-    with when(a.head_norms > 0):
-        norms = Pointer(a.head_norms)
-        gain = rms_gain(x, constant(dim, I64), norms.scalar(2 * dim))
-        with each(dim // LANES) as i:
-            x.store(i * LANES, x.load(i * LANES) * gain * norms.load(is_key * dim + i * LANES))
-    angles, half = Pointer(a.angles) + token * dim, dim // 2
-    low, high, cos, sin = (at.load(start, half) for at in (x, angles) for start in (0, half))
-    x.store(0, low * cos - high * sin)
-    x.store(half, low * sin + high * cos)
-
-
-@emitter
-def _store_exact(
+def _to_tail(
     dim: int, view: CacheView[Value], head: Value, row: Value, key: Pointer, value: Pointer
 ) -> None:
     for target, source in zip(exact_rows_at(view, dim, head, row), (key, value), strict=True):
-        store_row(target, list(map(to_half, load_row(source, dim))))
+        _copy(source, target, dim)
+
+
+@emitter
+def _to_row(key_size: int, value_size: int, row: Pointer, key: Pointer, value: Pointer) -> None:
+    _copy(key, row.of(I16), key_size)
+    _copy(value, row.of(I16) + key_size, value_size)
+
+
+def _copy(source: Pointer, target: Pointer, size: int) -> None:
+    with each(size // LANES) as i:
+        target.store(i * LANES, to_half(source.load(i * LANES)))

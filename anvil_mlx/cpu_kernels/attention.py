@@ -5,13 +5,24 @@ partial result that `merge_task` combines. A decoding step and a prefill are the
 a query sees does not depend on how the tokens were batched. Scores are in units of log 2.
 """
 
+import math
 from functools import cache, reduce
 from itertools import accumulate
 
 from ..turboquant.layout import LEADING, PAGE, TAIL, PageFormat, Plane
 from . import planes
 from .compiler import CFunc, emitter, read_record, task
-from .maths import exp2, lane_products, load_row, rotate, row_max, row_sum, store_row
+from .maths import (
+    MASKED,
+    exp2,
+    lane_products,
+    load_row,
+    rotate,
+    row_max,
+    row_sum,
+    store_row,
+    sum_each,
+)
 from .tables import (
     Batch,
     CacheView,
@@ -27,7 +38,6 @@ from .vector import F32, I16, I64, LANES, Pointer, Value, constant, loop, select
 
 TILE_TOKENS = 16
 _ROWS_AT_ONCE = 3 if WIDE else 1
-_MASKED = -1e30
 
 # A row's scalars. All weights are relative to _TOP, and fade by _FADE when a page raises it.
 _TOP, _TOTAL, _FADE, _EXACT_FADE, _EXACT_TOTAL, _FLOOR, _USED = range(7)
@@ -103,7 +113,7 @@ def merge_task(dim: int) -> CFunc:
         a = read_record(LayerArguments, arguments, 0)
         splits, rows = read_record(Batch, a.batch, 0).splits, tokens * a.heads * a.group
         for row in range(rows * index // tasks, rows * (index + 1) // tasks):
-            _merge_row(dim, a, splits, rows, row)
+            _merge_row(dim, a, splits, rows, row, row % (a.heads * a.group))
 
     return merge
 
@@ -116,16 +126,6 @@ def _count(counts: Pointer, met: Value, read: Value) -> None:
 
 def _lane_numbers() -> Value:
     return constant(range(LANES), F32)
-
-
-def _sum_each(vectors: list[Value]) -> Value:
-    """Lane i is the sum of `vectors[i]`: a transposing reduction, 3 ops a vector."""
-    while len(vectors) > 1:
-        vectors = [
-            x.pick(range(0, 2 * LANES, 2), y) + x.pick(range(1, 2 * LANES, 2), y)
-            for x, y in zip(vectors[::2], vectors[1::2], strict=True)
-        ]
-    return vectors[0]
 
 
 @emitter
@@ -144,9 +144,7 @@ def _start_row(
     dim, row, constants = s.format.dim, s.row(scratch, index), Pointer(a.constants)
     token = index / a.group
     query_head = head * a.group + index - token * a.group
-    source = (
-        Pointer(a.qkv) + ((tile.first_token + token) * a.heads * (a.group + 2) + query_head) * dim
-    )
+    source = Pointer(a.queries) + ((tile.first_token + token) * a.query_stride + query_head * dim)
     query = [x * constants.scalar(0) for x in load_row(source, dim)]
     store_row(row + s.query, query)
     with when(tile.pages > 0):
@@ -167,7 +165,7 @@ def _start_row(
     def score(keys: Pointer, width: int, count: Value) -> Value:
         rows = [map(from_half, load_row(keys + t * dim, dim)) for t in range(width)]
         sums = [lane_products(query, list(key)) for key in rows] + [zeros()] * (LANES - width)
-        return select(_lane_numbers() < count.to_float(), _sum_each(sums), _MASKED)
+        return select(_lane_numbers() < count.to_float(), sum_each(sums), MASKED)
 
     def score_tail(i: Value, tops: list[Value]) -> list[Value]:
         found = score(tail_keys + i * (LANES * dim), LANES, tail_count - i * LANES)
@@ -263,7 +261,7 @@ def _weigh(
     for i, row in enumerate(rows):
         parts = [_scaled(p, key_words, x[i]) for p, x in zip(keys.planes, products, strict=True)]
         scores = [reduce(Value.__add__, vectors) for vectors in zip(*parts, strict=True)]
-        scores[0] = select(is_leading, scores[0].like(_MASKED), scores[0])
+        scores[0] = select(is_leading, scores[0].like(MASKED), scores[0])
         centre = constant(0.0, F32)
         if keys.has_mean:
             mean = map(from_half, load_row((key_words + keys.mean_start).of(I16), keys.dim))
@@ -329,18 +327,21 @@ def _finish_row(
 
 
 @emitter
-def _merge_row(dim: int, a: LayerArguments[Value], splits: Value, rows: Value, row: Value) -> None:
+def _merge_row(
+    dim: int, a: LayerArguments[Value], splits: Value, rows: Value, row: Value, head: Value
+) -> None:
     def partial(split: Value) -> Pointer:
         return Pointer(a.partials) + (split * rows + row) * (dim + LANES)
 
-    (top,) = loop(
-        splits, lambda i, tops: [tops[0].max(partial(i).scalar(dim))], [constant(_MASKED, F32)]
-    )
+    # A sink is one more score, with no value. Without one, any float is read and then discarded.
+    sinks = Pointer(select(a.sinks > 0, a.sinks + head * 4, a.constants))
+    sink = select(a.sinks > 0, sinks.scalar() * math.log2(math.e), MASKED)
+    (top,) = loop(splits, lambda i, tops: [tops[0].max(partial(i).scalar(dim))], [sink])
 
     def add(split: Value, sums: list[Value]) -> list[Value]:
         fade = exp2(partial(split).scalar(dim) - top)
         terms = [partial(split).scalar(dim + 1), *load_row(partial(split), dim)]
         return [x.fma(fade, y) for x, y in zip(terms, sums, strict=True)]
 
-    total, *sums = loop(splits, add, [constant(0.0, F32), *[zeros()] * (dim // LANES)])
+    total, *sums = loop(splits, add, [exp2(sink - top), *[zeros()] * (dim // LANES)])
     store_row(Pointer(a.out) + row * dim, [x * total.reciprocal() for x in sums])

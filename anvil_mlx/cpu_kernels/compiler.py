@@ -1,8 +1,11 @@
 """Joins `vector` code to numba, and keeps what is compiled on disk."""
 
 import inspect
+import logging
+import math
 import pickle
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +30,9 @@ from ..derived.keys import key, source_key
 from .target import TARGET
 from .vector import F32, Pointer, Value, current_builder
 
+log = logging.getLogger(__name__)
+
+_NOTICE_SECONDS = 5
 _SOURCE_KEY = source_key("cpu_kernels", "turboquant", "kernels", "cache_types.py")
 _TOOLS = sys.version, numba.__version__, llvmlite.__version__, np.__version__
 
@@ -96,6 +102,22 @@ def read_record(
     return record(record_class, types.int64, types.int64), generate
 
 
+class _Progress:
+    """Says that kernels are being compiled, at the first one and then every few seconds."""
+
+    _compiled, _said = 0, -math.inf
+
+    def count(self) -> None:
+        if time.monotonic() - self._said > _NOTICE_SECONDS:
+            so_far = f"{self._compiled} so far" if self._compiled else "that is done once"
+            log.info("Compiling CPU kernels: %s.", so_far)
+            self._said = time.monotonic()
+        self._compiled += 1
+
+
+_progress = _Progress()
+
+
 class _StoredCode(NullCache):
     """In place of numba's own cache, which trusts its files and sees edits to only one source."""
 
@@ -107,6 +129,7 @@ class _StoredCode(NullCache):
         with suppress(entries.DamagedError):
             if entry := entries.find(self._path(signature, context)):
                 return CompileResult._rebuild(context, *pickle.loads(entry.read()))
+        _progress.count()
         return None
 
     def save_overload(self, signature: object, result: CompileResult) -> None:

@@ -6,9 +6,10 @@ from functools import reduce
 import numpy as np
 
 from ..turboquant.rotation import hadamard_size, signs
-from .vector import F32, I32, LANES, Pointer, Value, constant, loop, zeros
+from .vector import F32, I32, LANES, Pointer, Value, constant
 
 TINY = 1e-30
+MASKED = -1e30  # a score that gets no weight
 _EXP2 = np.polynomial.Chebyshev.interpolate(np.exp2, 4, [-0.5, 0.5])
 _EXP2_COEFFICIENTS = np.real(_EXP2.convert(kind=np.polynomial.Polynomial).coef).tolist()
 
@@ -54,15 +55,15 @@ def lane_products(a: Sequence[Value], b: Sequence[Value]) -> Value:
     return total
 
 
-def rms_gain(source: Pointer, size: Value, epsilon: Value) -> Value:
-    """What RMS norm multiplies `size` floats by, before its weights."""
-
-    def add_squares(i: Value, total: list[Value]) -> list[Value]:
-        x = source.load(i * LANES)
-        return [x.fma(x, total[0])]
-
-    (squares,) = loop(size / LANES, add_squares, [zeros()])
-    return (squares.sum() / size.to_float() + epsilon).sqrt().reciprocal()
+def sum_each(vectors: list[Value]) -> Value:
+    """Lane i is the sum of `vectors[i]`: a transposing reduction, 3 ops a vector."""
+    lanes = 2 * len(vectors)
+    while len(vectors) > 1:
+        vectors = [
+            x.pick(range(0, lanes, 2), y) + x.pick(range(1, lanes, 2), y)
+            for x, y in zip(vectors[::2], vectors[1::2], strict=True)
+        ]
+    return vectors[0]
 
 
 def rotate(row: Sequence[Value], seed: int, inverse: bool = False) -> list[Value]:

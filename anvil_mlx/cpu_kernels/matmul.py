@@ -2,24 +2,40 @@
 
 8-bit weights meet int16 activations, which costs no quality that can be measured; 4-bit weights,
 whose own error is far larger, meet int8 ones. An integer *operand* is, for each token, its rounded
-activations and then a (step, sum) of floats for each group.
+activations and then two floats for each run of columns that share a scale: their step, and their
+sum. Against symmetric weights, the sum is times minus the code for zero.
 
 Float weights meet float activations. But x86 multiplies int16s twice as fast, so in a prefill each
 block of 16-bit weights is first rounded to 13-bit integers, several times finer than bfloat16.
 """
 
-import math
 from functools import cache, partial, reduce
+from itertools import product
 from typing import Generic, NamedTuple
 
 from ..kernels.interface import MAX_STEP
 from .compiler import CFunc, emitter, read_record, task
-from .maths import TINY, exp2, load_row, rms_gain, row_peak, row_sum
-from .target import TARGET, WIDE, dot_bytes, dot_words
-from .vector import F32, I8, I16, I32, LANES, Int, Pointer, Value, each, loop, select, when, zeros
-from .weights import BLOCK, Encoding, float_columns, group_header
+from .maths import TINY, load_row, row_peak, row_sum
+from .routes import Group
+from .target import NARROW_SUMS, TARGET, WIDE, dot_small_bytes, dot_words, look_up_bytes, widened
+from .vector import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    LANES,
+    Int,
+    Pointer,
+    Value,
+    each,
+    loop,
+    select,
+    when,
+    zeros,
+)
+from .weights import BLOCK, MXFP4_LEVELS, Encoding, float_columns, group_header
 
-STORE, ADD, SWIGLU = range(3)  # what becomes of the products
 _PREFETCH_WORDS = 3072  # how far ahead weights are asked for; less starves a step of several rows
 
 _ROUNDED = "q16 64"  # float weights on their way through a prefill
@@ -31,22 +47,27 @@ _OPERANDS = {4: (I8, 127), 8: (I16, 32767), 16: (I16, 8191)}
 
 
 class OperandArguments(NamedTuple):
-    source: int  # floats (tokens, columns)
-    operand: int  # room for as much
+    source: int  # floats (tokens, rows, columns)
+    stride: int  # floats from one token to the next
+    rows: int  # for each token: 1, or one for each of its experts
     columns: int
-    norm: int  # RMS norm weights followed by epsilon, or 0
+    operand: int  # room for as much
+    rounds_from: int  # tokens
 
 
 class MatmulArguments(NamedTuple, Generic[Int]):
     weights: Int
     bias: Int  # or 0
-    blocks: Int
+    blocks: Int  # of one expert
     block_bytes: Int
     columns: Int
     operand: Int
-    out: Int  # floats (tokens, out_columns)
-    out_columns: Int
-    mode: Int
+    out: Int  # floats (rows, blocks * BLOCK)
+    rows: Int  # for each token
+    groups: Int  # see `routes`; 0 if there are no experts
+    order: Int  # int32: the rows, by group
+    sharing: Int  # how many rows in turn have the same operand
+    rounds_from: Int
     scratch: Int
     scratch_stride: Int  # bytes for each thread
 
@@ -55,59 +76,67 @@ def scratch_bytes(columns: int) -> int:
     return 4 * BLOCK * Encoding.named(_ROUNDED).block_lines(columns)
 
 
-def _rounds_from(name: str) -> int:
-    """The number of tokens from which weights are rounded, where whole groups fit in a row."""
-    rounds = Encoding.named(name).kind in ("f16", "bf16") and TARGET in ("avx512", "avx2")
-    return _ROUNDING_PAYS_FROM if rounds else 0
+def _can_round(name: str) -> bool:
+    return Encoding.named(name).kind in ("f16", "bf16") and TARGET in ("avx512", "avx2")
+
+
+def rounds_from(columns: int, experts: int) -> int:
+    """The number of tokens from which 16-bit weights are rounded. An expert gets too few."""
+    return _ROUNDING_PAYS_FROM if columns % 64 == 0 and experts == 1 else 2**62
 
 
 @cache
 def operand_task(name: str) -> CFunc:
-    """Normalise activations if asked, and put them in the form that weights of `name` meet."""
-    rounds_from = _rounds_from(name)
+    """Put activations in the form that weights of `name` meet."""
+    can_round = _can_round(name)
 
     @task(name)
     def prepare(arguments: int, tokens: int, index: int, tasks: int, thread: int) -> None:
         a = read_record(OperandArguments, arguments, 0)
-        for token in range(tokens * index // tasks, tokens * (index + 1) // tasks):
-            row = 4 * token * a.columns
-            if rounds_from and tokens >= rounds_from and a.columns % 64 == 0:
-                _write_operand(_ROUNDED, a.source + row, a.operand + row, a.columns, a.norm)
+        for row in range(tokens * a.rows * index // tasks, tokens * a.rows * (index + 1) // tasks):
+            source = a.source + 4 * (row // a.rows * a.stride + row % a.rows * a.columns)
+            if can_round and tokens >= a.rounds_from:
+                _write_operand(_ROUNDED, source, a.operand + 4 * row * a.columns, a.columns)
             else:
-                _write_operand(name, a.source + row, a.operand + row, a.columns, a.norm)
+                _write_operand(name, source, a.operand + 4 * row * a.columns, a.columns)
 
     return prepare
 
 
 @cache
 def matmul_task(name: str) -> CFunc:
-    rounds_from = _rounds_from(name)
+    can_round = _can_round(name)
 
     @task(name)
     def matmul(arguments: int, tokens: int, index: int, tasks: int, thread: int) -> None:
         a = read_record(MatmulArguments, arguments, 0)
-        for block in range(a.blocks * index // tasks, a.blocks * (index + 1) // tasks):
-            words = a.weights + block * a.block_bytes
-            if rounds_from and tokens >= rounds_from and a.columns % 64 == 0:
+        work = a.blocks * (read_record(Group, a.groups, 0).rows if a.groups else 1)
+        for unit in range(work * index // tasks, work * (index + 1) // tasks):
+            number, block = unit // a.blocks, unit % a.blocks
+            group = (
+                read_record(Group, a.groups, 1 + number)
+                if a.groups
+                else Group(0, 0, tokens * a.rows)
+            )
+            words = a.weights + (group.expert * a.blocks + block) * a.block_bytes
+            if can_round and tokens >= a.rounds_from:
                 rounded = a.scratch + thread * a.scratch_stride
                 _round_block(name, words, a.columns, rounded)
-                _tiles(_ROUNDED, a, rounded, block, tokens)
+                _tiles(_ROUNDED, a, rounded, block, group)
             else:
-                _tiles(name, a, words, block, tokens)
+                _tiles(name, a, words, block, group)
 
     return matmul
 
 
 @emitter
-def _write_operand(
-    name: str, source: Pointer, operand: Pointer, columns: Value, norm: Pointer
-) -> None:
+def _write_operand(name: str, source: Pointer, operand: Pointer, columns: Value) -> None:
     encoding = Encoding.named(name)
-    size = encoding.group or LANES
-
-    def write(group: Value, row: list[Value]) -> None:
+    size = encoding.run or LANES
+    with each(columns / size) as run:
+        row = load_row(source + run * size, size)
         if not encoding.group:
-            operand.store(group * size, row[0])
+            operand.store(run * size, row[0])
             return
         element, top = _OPERANDS[encoding.bits]
         step = row_peak(row) * (1 / top)
@@ -117,21 +146,13 @@ def _write_operand(
         order = sorted(range(LANES), key=lambda i: (i // word, i % 2))
         for index, x in enumerate(rounded):
             narrow = x.convert("trunc", element).pick(order)
-            operand.of(element).store(group * size + index * LANES, narrow)
-        sums = _group_sums(operand, columns) + group * 2
+            operand.of(element).store(run * size + index * LANES, narrow)
+        sums = _run_sums(operand, columns) + run * 2
         sums.store(0, step)
-        sums.store(1, row_sum(rounded).to_float() * step)
-
-    with when(norm.address > 0):
-        gain = rms_gain(source, columns, norm.scalar(columns))
-        with each(columns / size) as group:
-            row, weights = (load_row(at + group * size, size) for at in (source, norm))
-            write(group, [x * gain * weight for x, weight in zip(row, weights, strict=True)])
-    with when(norm.address < 1), each(columns / size) as group:
-        write(group, load_row(source + group * size, size))
+        sums.store(1, row_sum(rounded).to_float() * step * float(-(encoding.zero or -1)))
 
 
-def _group_sums(operand: Pointer, columns: Value) -> Pointer:
+def _run_sums(operand: Pointer, columns: Value) -> Pointer:
     return operand + (columns >> 1)
 
 
@@ -160,72 +181,83 @@ def _round_block(name: str, source: Pointer, columns: Value, target: Pointer) ->
 
 @emitter
 def _tiles(
-    name: str, a: MatmulArguments[Value], words: Pointer, block: Value, tokens: Value
+    name: str, a: MatmulArguments[Value], words: Pointer, block: Value, group: Group[Value]
 ) -> None:
-    """One block of rows, which lies at `words`, times every token."""
-    encoding = Encoding.named(name)
-    # As many tokens at a time as keep their sums in registers.
-    usual = (6 if encoding.group else 8) if WIDE else 2
+    """One block of an expert's weights, which lies at `words`, times each of its rows."""
+    encoding, rows = Encoding.named(name), group.rows
+    # As many rows at a time as keep their sums in registers.
+    usual = (6 if encoding.group else 8) if WIDE else 4
     # A step is one tile: its arithmetic then hides behind the wait for its weights.
     largest_last = MAX_STEP if WIDE and name != _ROUNDED else usual
-    count = ((tokens - largest_last).max(0) + (usual - 1)) / usual
-    with each(count) as i:
-        _tile(encoding, usual, a, words.of(I32), block, i * usual)
+    tile = partial(_tile, encoding, a, words.of(I32), block, group)
+
+    def tiles(size: int, first: Value) -> None:
+        if WIDE or size <= 2:
+            tile(first, size, [first.like(0), first.like(1)])
+            return
+        with each(2) as half:
+            tile(first, size, [half])
+
+    count = ((rows - largest_last).max(0) + (usual - 1)) / usual
     done = count * usual
-    for size in range(1, largest_last + 1):
-        with when((tokens - done).equals(size)):
-            _tile(encoding, size, a, words.of(I32), block, done)
+    with each(count + (rows - done).equals(usual).convert("zext", I64)) as i:
+        tiles(usual, i * usual)
+    for size in sorted({*range(1, largest_last + 1)} - {usual}):
+        with when((rows - done).equals(size)):
+            tiles(size, done)
 
 
 def _tile(
     encoding: Encoding,
-    tokens: int,
     a: MatmulArguments[Value],
     weights: Pointer,
     block: Value,
-    first_token: Value,
+    group: Group[Value],
+    first: Value,
+    size: int,
+    halves: list[Value],
 ) -> None:
-    operands = [Pointer(a.operand) + (first_token + t) * a.columns for t in range(tokens)]
+    """`size` of the group's rows, times one or both halves of the block."""
+    rows = [Pointer(a.order, I32).scalar(group.start + first + i) for i in range(size)]
+    sharing = a.sharing.convert("trunc", I32)
+    operands = [Pointer(a.operand) + (r / sharing).convert("sext", I64) * a.columns for r in rows]
+    cells = _Cells(operands, halves)
     if encoding.group:
         # While rounded weights are multiplied, the first tiles each fetch a part of the next block.
-        share = (first_token / tokens).min(_FETCHING_TILES - 1) * (a.block_bytes / _FETCHING_TILES)
+        share = (first / size).min(_FETCHING_TILES - 1) * (a.block_bytes / _FETCHING_TILES)
         upcoming = Pointer(a.weights + (block + 1) * a.block_bytes + share)
-        products = _integer_products(encoding, weights, operands, a.columns, upcoming)
+        products = _integer_products(encoding, weights, cells, a.columns, upcoming)
     else:
-        products = _float_products(encoding, weights, operands, a.columns)  # [token][half], flat
+        products = _float_products(encoding, weights, cells, a.columns)
 
     # With no bias, read the weights in its place and discard them: that needs no branch.
-    has_bias = a.bias > 0
-    bias = Pointer(select(has_bias, a.bias + block * (4 * BLOCK), a.weights))
-    biases = [select(has_bias, bias.load(half * LANES), 0.0) for half in range(2)]
-    products = [x + biases[i % 2] for i, x in enumerate(products)]
-    outs = [Pointer(a.out) + (first_token + t) * a.out_columns for t in range(tokens)]
-    cells = [(outs[i // 2] + (block * BLOCK + i % 2 * LANES), x) for i, x in enumerate(products)]
-    with when(a.mode.equals(STORE)):
-        for out, x in cells:
-            out.store(0, x)
-    with when(a.mode.equals(ADD)):
-        for out, x in cells:
-            out.store(0, out.load() + x)
-    with when(a.mode.equals(SWIGLU)):
-        for out, gate, up in zip(outs, products[::2], products[1::2], strict=True):
-            out.store(block * LANES, gate / (exp2(gate.max(-80.0) * -math.log2(math.e)) + 1.0) * up)
+    has_bias, place = a.bias > 0, group.expert * a.blocks + block
+    bias = Pointer(select(has_bias, a.bias + place * (4 * BLOCK), a.weights))
+    for (row, half), x in zip(product(rows, halves), products, strict=True):
+        out = Pointer(a.out) + (row.convert("sext", I64) * a.blocks + block) * BLOCK
+        out.store(half * LANES, x + select(has_bias, bias.load(half * LANES), 0.0))
 
 
-def _read_line(line: Pointer) -> list[Value]:
-    for half in range(2):
-        line.prefetch(_PREFETCH_WORDS + half * LANES)
-    return load_row(line, BLOCK)
+class _Cells(list[tuple[Pointer, int]]):
+    """A tile's sums, each for an operand and an index into `halves`."""
+
+    def __init__(self, operands: list[Pointer], halves: list[Value]) -> None:
+        super().__init__(product(operands, range(len(halves))))
+        self.halves, self.is_lone = halves, len(operands) == 1
+
+    def read_line(self, line: Pointer) -> list[Value]:
+        for half in self.halves:
+            line.prefetch(half * LANES + _PREFETCH_WORDS)
+        return [line.load(half * LANES) for half in self.halves]
 
 
 def _float_products(
-    encoding: Encoding, weights: Pointer, operands: list[Pointer], columns: Value
+    encoding: Encoding, weights: Pointer, cells: _Cells, columns: Value
 ) -> list[Value]:
-    cells = [(operand, half) for operand in operands for half in range(2)]
-    chains = encoding.per_word if len(operands) == 1 else 1  # a lone token would wait on its sums
+    chains = encoding.per_word if cells.is_lone else 1  # a lone token would wait on its sums
 
     def add_line(line: Value, sums: list[Value]) -> list[Value]:
-        halves = [float_columns(w, encoding.kind) for w in _read_line(weights + line * BLOCK)]
+        halves = [float_columns(w, encoding.kind) for w in cells.read_line(weights + line * BLOCK)]
         for slot in range(encoding.per_word):
             for cell, (operand, half) in enumerate(cells):
                 at = cell * chains + slot % chains
@@ -238,59 +270,65 @@ def _float_products(
 
 
 def _integer_products(
-    encoding: Encoding, weights: Pointer, operands: list[Pointer], columns: Value, upcoming: Pointer
+    encoding: Encoding, weights: Pointer, cells: _Cells, columns: Value, upcoming: Pointer
 ) -> list[Value]:
-    cells = [(operand, half) for operand in operands for half in range(2)]
-    parts = 1 if encoding.bits == 16 else 2  # of a word, each of which meets an operand word
-    chains = parts if len(operands) == 1 and WIDE else 1
-    mask = {4: 0x0F0F0F0F, 8: 0x00FF00FF, 16: -1}[encoding.bits]
+    runs = encoding.group // encoding.run
 
     def add_group(group: Value, totals: list[Value]) -> list[Value]:
         header = weights + group * ((1 + encoding.group_lines) * BLOCK)
-        _read_line(header)
+        floats = cells.read_line(header.of(F32))
         if encoding.bits == 16:
             words = encoding.group_lines * BLOCK // _FETCHING_TILES
             for offset in range(0, words, LANES):
                 upcoming.prefetch(group * words + offset)
-
-        def add_line(first: int, line: Value, sums: list[Value]) -> list[Value]:
-            line = line + first
-            words = _read_line(header + (line + 1) * BLOCK)
-            codes = [[(w >> i * encoding.bits) & mask for i in range(parts)] for w in words]
-            if encoding.kind == "s8":
-                codes = [[(part.view(I16) - 128).view(I32) for part in word] for word in codes]
-            word = (group * encoding.group_lines + line) * parts
+        for run in range(runs):
+            number, lines = group * runs + run, encoding.group_lines // runs
+            sums = _run_products(encoding, header + (1 + run * lines) * BLOCK, cells, number)
+            headers = [group_header(header, half) for half in cells.halves]
             for cell, (operand, half) in enumerate(cells):
-                pairs = [
-                    (codes[half][i], operand.of(I32).scalar(word + i).splat()) for i in range(parts)
-                ]
-                for chain in range(chains):
-                    at, share = cell * chains + chain, pairs[chain::chains]
-                    if encoding.bits == 4:
-                        sums[at] = dot_bytes(sums[at], share, small=True)
-                    else:
-                        sums[at] = reduce(lambda x, pair: dot_words(x, *pair), share, sums[at])
-            return sums
-
-        # Each run of lines has its scales, and perhaps biases, for the block's two halves.
-        runs: list[list[tuple[Value, Value | None]]]
-        if encoding.bits == 16:
-            runs = [[(scale, None) for scale in load_row(header.of(F32), BLOCK)]]
-        elif encoding.kind == "s8":
-            runs = [[(group_header(header, half)[run], None) for half in (0, 1)] for run in (0, 1)]
-        else:
-            runs = [[group_header(header, half) for half in range(2)]]
-        lines = encoding.group_lines // len(runs)
-        for run, headers in enumerate(runs):
-            sums = loop(lines, partial(add_line, run * lines), [zeros(I32)] * (len(cells) * chains))
-            for cell, products in enumerate(_merge_chains(sums, chains)):
-                operand, half = cells[cell]
-                (scale, bias), at = headers[half], _group_sums(operand, columns) + group * 2
-                total = (products.to_float() * at.scalar(0)).fma(scale, totals[cell])
-                totals[cell] = bias.fma(at.scalar(1), total) if bias else total
+                step, total = map((_run_sums(operand, columns) + number * 2).scalar, (0, 1))
+                x, (scale, bias) = sums[cell].to_float(), headers[half]
+                if encoding.bits == 16:
+                    totals[cell] = (x * step).fma(floats[half], totals[cell])
+                elif encoding.zero:
+                    totals[cell] = x.fma(step, total).fma(headers[half][run], totals[cell])
+                else:
+                    totals[cell] = bias.fma(total, (x * step).fma(scale, totals[cell]))
         return totals
 
     return loop(columns / encoding.group, add_group, [zeros()] * len(cells))
+
+
+def _run_products(encoding: Encoding, codes: Pointer, cells: _Cells, run: Value) -> list[Value]:
+    """For each cell, the integer dot products over the columns that share a scale."""
+    bits, lines = encoding.bits, encoding.run // encoding.per_word
+    parts = 1 if bits == 16 else 2  # of a word, each of which meets an operand word
+    chains = parts if cells.is_lone and WIDE else 1
+    mask = {4: 0x0F0F0F0F, 8: 0x00FF00FF, 16: -1}[bits]
+    dot = dot_small_bytes if bits == 4 else dot_words
+
+    def add_line(first: int, line: Value, sums: list[Value]) -> list[Value]:
+        words = cells.read_line(codes + (line + first) * BLOCK)
+        for part in range(parts):
+            levels = [(word >> part * bits) & mask for word in words]
+            if encoding.kind == "m4":
+                levels = [look_up_bytes(MXFP4_LEVELS, level) for level in levels]
+            for cell, (operand, half) in enumerate(cells):
+                x = operand.of(I32).scalar((run * lines + line + first) * parts + part).splat()
+                at = cell * chains + part % chains
+                sums[at] = dot(sums[at], levels[half], x)
+        return sums
+
+    # As many lines as a narrow sum can take: each adds 4 products, of up to 15 or 24 times 127.
+    span = (2 if encoding.kind == "m4" else 4) if bits == 4 and NARROW_SUMS else lines
+    spans = [
+        loop(span, partial(add_line, first), [zeros(I32)] * (len(cells) * chains))
+        for first in range(0, lines, span)
+    ]
+    wide = [
+        reduce(Value.__add__, map(widened, x) if bits == 4 else x) for x in zip(*spans, strict=True)
+    ]
+    return _merge_chains(wide, chains)
 
 
 def _merge_chains(sums: list[Value], chains: int) -> list[Value]:

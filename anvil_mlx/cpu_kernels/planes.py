@@ -112,7 +112,7 @@ def multiply(
             level = levels[cell % width]
             x = operands[cell // width].of(matrix.element).scalar(line).splat()
             if integer:
-                sums[cell] = dot_bytes(total, [(level, x) if keys else (x, level)])
+                sums[cell] = dot_bytes(total, *((level, x) if keys else (x, level)))
             else:
                 sums[cell] = level.fma(x, total)
         return sums

@@ -17,7 +17,7 @@ from .compiler import CFunc, address, allocate, compiled, emitter, read_record
 from .target import spin_hint
 from .vector import I32, I64, Pointer, Value, call, current_builder
 
-STEP_WORDS = 24  # a `Step`, then its kernel's arguments
+STEP_WORDS = 32  # a `Step`, then its kernel's arguments
 
 # Byte offsets in the control block. Tasks are numbered on from one step to the next, so a claim
 # that comes late cannot be taken for one on a newer step.

@@ -1,4 +1,4 @@
-"""What the decoder tells the attention kernels about a batch. All fields are 64-bit integers."""
+"""What the kernels that read caches are told about a batch. All fields are 64-bit integers."""
 
 from typing import Generic, NamedTuple
 
@@ -30,17 +30,45 @@ class Tile(NamedTuple, Generic[Int]):
     pages: Int
 
 
-class LayerArguments(NamedTuple, Generic[Int]):
-    """The arguments of every step between a layer's qkv and output projections."""
+class Span(NamedTuple, Generic[Int]):
+    """One sequence's tokens."""
 
-    views: Int  # a CacheView for each sequence
+    first_token: Int  # in the batch
+    tokens: Int
+    position: Int  # of the first token
+
+
+class RowsView(NamedTuple, Generic[Int]):
+    """An uncompressed attention layer of one sequence."""
+
+    rows: Int  # float16 (heads, capacity, width)
+    capacity: Int
+    shift: Int  # a token lies in row `position - shift`
+
+
+class AppendArguments(NamedTuple, Generic[Int]):
+    views: Int  # a CacheView or a RowsView for each sequence
+    tiles: Int
+    batch: Int  # a Batch
+    heads: Int
+    keys: Int  # floats (tokens, heads, dim)
+    key_stride: Int  # floats from one token to the next
+    values: Int
+    value_stride: Int
+
+
+class LayerArguments(NamedTuple, Generic[Int]):
+    """The arguments of the steps that encode pages, attend, and merge."""
+
+    views: Int  # a CacheView or a RowsView for each sequence
     tiles: Int
     batch: Int  # a Batch
     heads: Int  # KV heads
     group: Int  # query heads for each of them
-    qkv: Int  # floats (tokens, query heads + 2 * heads, dim)
-    angles: Int  # floats (tokens, dim): cosines, then sines
-    head_norms: Int  # floats: the queries' norm weights, the keys', epsilon; or 0
+    queries: Int  # floats (tokens, query heads, dim)
+    query_stride: Int
+    sinks: Int  # a float for each query head, or 0
+    window: Int  # how many tokens a query sees, in an uncompressed layer
     balances: Int  # this and the next are a `Shaping`, or 0 for float16 keys
     metric: Int
     constants: Int  # floats: the softmax scale times log2(e), Sparse V's budget
@@ -53,7 +81,7 @@ class LayerArguments(NamedTuple, Generic[Int]):
 
 class Batch(NamedTuple):
     tiles: int
-    splits: int  # how many tasks share the pages of one tile and head
+    splits: int  # how many tasks share the cached tokens of one tile and head
 
 
 def format_name(page_format: PageFormat) -> str:

@@ -27,6 +27,7 @@ else:
 WIDE = TARGET == "avx512"  # 32 registers of a whole vector each; the others have room for 8
 # The largest unsigned operand of `dot_bytes`: AVX2 saturates beyond it, and NEON reads a sign.
 UNSIGNED_MAX = 255 if WIDE else 127
+NARROW_SUMS = TARGET == "avx2"  # it multiplies bytes into int16s, and widening them costs as much
 
 
 def _in_parts(parts: int, operation: Callable[..., Value], *operands: Value) -> Value:
@@ -44,30 +45,31 @@ def dot_words(total: Value, a: Value, b: Value) -> Value:
     return total + _add_neighbours(a.convert("sext", I32) * b.convert("sext", I32))
 
 
-def dot_bytes(total: Value, pairs: Sequence[tuple[Value, Value]], small: bool = False) -> Value:
-    """`total` plus, in each lane, the products of the four bytes of each (unsigned, signed) pair.
-
-    `small` promises that a lane's products fit in 16 bits when summed over the pairs.
-    """
+def dot_bytes(total: Value, unsigned: Value, signed: Value) -> Value:
+    """`total` plus, in each lane, the products of its four unsigned and four signed bytes."""
+    if TARGET == "avx512":
+        return call("llvm.x86.avx512.vpdpbusd.512", total.type, total, unsigned, signed)
     if TARGET == "avx2":
-        half = ir.VectorType(I16, 16)
+        return total + widened(dot_small_bytes(total.like(0), unsigned, signed))
+    if TARGET == "neon":
+        return _in_parts(4, _neon_dot, total, unsigned.view(I8), signed.view(I8))
+    products = unsigned.view(I8).convert("zext", I16) * signed.view(I8).convert("sext", I16)
+    return total + _add_neighbours(_add_neighbours(products).convert("sext", I32))
 
-        def multiply(x: Value, y: Value) -> Value:
-            return call("llvm.x86.avx2.pmadd.ub.sw", half, x, y)
 
-        sums = [_in_parts(2, multiply, u.view(I8), s.view(I8)) for u, s in pairs]
-        for part in [sum(sums[1:], sums[0])] if small else sums:
-            total = dot_words(total, part, part.like(1))
-        return total
-    for unsigned, signed in pairs:
-        if TARGET == "avx512":
-            total = call("llvm.x86.avx512.vpdpbusd.512", total.type, total, unsigned, signed)
-        elif TARGET == "neon":
-            total = _in_parts(4, _neon_dot, total, unsigned.view(I8), signed.view(I8))
-        else:
-            products = unsigned.view(I8).convert("zext", I16) * signed.view(I8).convert("sext", I16)
-            total = total + _add_neighbours(_add_neighbours(products).convert("sext", I32))
-    return total
+def dot_small_bytes(total: Value, unsigned: Value, signed: Value) -> Value:
+    """`dot_bytes`, to a total that must be `widened` before half a lane's share passes 16 bits."""
+    if not NARROW_SUMS:
+        return dot_bytes(total, unsigned, signed)
+
+    def multiply(x: Value, y: Value) -> Value:
+        return call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), x, y)
+
+    return (total.view(I16) + _in_parts(2, multiply, unsigned.view(I8), signed.view(I8))).view(I32)
+
+
+def widened(total: Value) -> Value:
+    return dot_words(total.like(0), total, total.like(0x10001)) if NARROW_SUMS else total
 
 
 def _neon_dot(total: Value, a: Value, b: Value) -> Value:

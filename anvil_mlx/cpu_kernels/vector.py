@@ -72,15 +72,13 @@ class Value:
     __rshift__ = _operator("lshr")
 
     def __gt__(self, other: Operand) -> "Value":
-        builder = current_builder.get()
-        compare = builder.fcmp_ordered if self.element == F32 else builder.icmp_signed
-        return Value(compare(">", self.ir, self.like(other).ir))
+        return self._compare(">", other)
 
     def __lt__(self, other: Operand) -> "Value":
         return self.like(other) > self
 
     def equals(self, other: Operand) -> "Value":
-        return Value(current_builder.get().icmp_signed("==", self.ir, self.like(other).ir))
+        return self._compare("==", other)
 
     def like(self, other: Operand) -> "Value":
         """`other` in this value's shape."""
@@ -123,13 +121,13 @@ class Value:
         return (self + _ROUNDER).view(I32) - 0x4B400000
 
     def fma(self, factor: Operand, addend: Operand) -> "Value":
-        return self._intrinsic("fmuladd", self.like(factor), self.like(addend))
+        return self.intrinsic("fmuladd", self.like(factor), self.like(addend))
 
     def abs(self) -> "Value":
-        return self._intrinsic("fabs")
+        return self.intrinsic("fabs")
 
     def sqrt(self) -> "Value":
-        return self._intrinsic("sqrt")
+        return self.intrinsic("sqrt")
 
     def max(self, other: Operand) -> "Value":
         return select(self > other, self, other)
@@ -149,7 +147,12 @@ class Value:
     def sum(self) -> "Value":
         return self.reduce(Value.__add__)
 
-    def _intrinsic(self, name: str, *others: "Value") -> "Value":
+    def _compare(self, operator: str, other: Operand) -> "Value":
+        builder = current_builder.get()
+        compare = builder.fcmp_ordered if self.element == F32 else builder.icmp_signed
+        return Value(compare(operator, self.ir, self.like(other).ir))
+
+    def intrinsic(self, name: str, *others: "Value") -> "Value":
         suffix = f"v{self.count}f32" if self.count else "f32"
         return call(f"llvm.{name}.{suffix}", self.type, self, *others)
 
@@ -201,6 +204,14 @@ class Pointer:
 
     def scalar(self, offset: Operand = 0) -> Value:
         return self.load(offset, 0)
+
+    def strided(self, stride: Operand, count: int = LANES) -> Value:
+        """`count` elements that lie `stride` apart, one load at a time."""
+        found = constant(0, self.element, count).ir
+        for lane in range(count):
+            item = self.scalar(stride * lane).ir
+            found = current_builder.get().insert_element(found, item, I32(lane))
+        return Value(found)
 
     def store(self, offset: Operand, value: Value) -> None:
         current_builder.get().store(value.ir, self.typed(value.type, offset), align=1)

@@ -2,20 +2,21 @@
 
 Rows come in blocks of 32, and a lane is a row, so products never reduce across lanes:
 
-    words[block][group][line][32 rows]
+    words[expert][block][group][line][32 rows]
 
 A line holds one 32-bit word of each row, as MLX packs it. In a quantized matrix each group of 32
 or 64 columns starts with one more line: 32 float16 scales, then 32 float16 biases, for
 `weight = scale * code + bias`. A float matrix is a single group with no such line.
 
-Q8_0 has a scale for every 32 columns, and a bias that is -128 times it. As `s8` it is stored in
-groups of 64 whose first line holds two sets of scales, so it is no larger than `q8`.
+In a *symmetric* matrix the bias is a fixed multiple of the scale, and is not stored. Its groups are
+of 64 columns, and their first line holds the scales of each half. So are Q8_0 (`s8`), Q4_0 (`s4`)
+and mxfp4 (`m4`), whose codes stand for the entries of a table.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, reduce
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Generic, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,16 +25,34 @@ from .compiler import CFunc, address, allocate, emitter, read_record, task
 from .maths import TINY
 from .pool import Pool, Program
 from .target import from_half, to_half
-from .vector import F32, I16, I32, LANES, Int, Pointer, Value, constant, each, join, select, zeros
+from .vector import (
+    F32,
+    I16,
+    I32,
+    I64,
+    LANES,
+    Int,
+    Pointer,
+    Value,
+    constant,
+    each,
+    gather,
+    join,
+    select,
+    zeros,
+)
 
 BLOCK = 2 * LANES
+_ZERO_CODES = {"s8": 128, "s4": 8, "m4": 12}  # the code, or level, that stands for a weight of zero
+# Twice the value of each E2M1 float, raised to be unsigned.
+MXFP4_LEVELS = [12 + sign * x for sign in (1, -1) for x in (0, 1, 2, 3, 4, 6, 8, 12)]
 
 
 class Encoding(NamedTuple):
     """How weights are stored. Kernels are specialised by its `name`."""
 
-    kind: str  # f32, f16, bf16, q8, s8 or q4
-    group: int = 0  # columns that share a scale, in a quantized matrix
+    kind: str  # f32, f16, bf16, q8, q4, s8, s4 or m4
+    group: int = 0  # columns after each line of scales, in a quantized matrix
 
     @classmethod
     def named(cls, name: str) -> "Encoding":
@@ -46,7 +65,17 @@ class Encoding(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return int(self.kind.lstrip("bfqs"))
+        return int(self.kind.lstrip("bfmqs"))
+
+    @property
+    def zero(self) -> int | None:
+        """None unless it is symmetric."""
+        return _ZERO_CODES.get(self.kind)
+
+    @property
+    def run(self) -> int:
+        """The columns that share a scale."""
+        return self.group // 2 if self.zero else self.group
 
     @property
     def per_word(self) -> int:
@@ -64,75 +93,70 @@ class Encoding(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
-    words: NDArray[np.uint32]  # (blocks, lines, BLOCK)
+    words: NDArray[np.uint32]  # (experts, blocks, lines, BLOCK)
     encoding: Encoding
     columns: int
-    bias: NDArray[np.float32] | None = None  # (blocks * BLOCK,)
-
-    @property
-    def rows(self) -> int:
-        """With the padding."""
-        return len(self.words) * BLOCK
+    bias: NDArray[np.float32] | None = None  # (experts, blocks * BLOCK)
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A matrix as MLX holds it."""
+    """A matrix as MLX holds it. One that has no experts has a first axis of 1."""
 
-    words: NDArray[np.uint32]  # (rows, columns / per_word)
+    words: NDArray[np.uint32]  # (experts, rows, columns / per_word)
     encoding: Encoding
-    scales: NDArray[np.float16] | None = None  # (rows, groups)
-    biases: NDArray[np.float16] | None = None
-    bias: NDArray[np.float32] | None = None
+    scales: NDArray[np.float16] | None = None  # (experts, rows, groups)
+    biases: NDArray[np.float16] | None = None  # or, if it is symmetric, the second halves' scales
+    bias: NDArray[np.float32] | None = None  # (experts, rows)
 
 
-def repack(pool: Pool, parts: list[Stored], encoding: Encoding, interleave: bool = False) -> Matrix:
+def repack(pool: Pool, parts: list[Stored], encoding: Encoding) -> Matrix:
     """One matrix from the rows of `parts`, which are quantized if `encoding` differs from theirs.
 
-    With `interleave`, each block has 16 rows of the first of two parts, then 16 of the second.
+    Each part starts a new block.
     """
-    if encoding == parts[0].encoding == ("q8", 32) and all(map(_is_symmetric, parts)):
-        encoding = Encoding("s8", 64)
-        parts = [
-            Stored(p.words, encoding, p.scales[:, ::2], p.scales[:, 1::2], p.bias)
-            for p in parts
-            if p.scales is not None
-        ]
-    source = parts[0].encoding
-    columns = parts[0].words.shape[1] * source.per_word
+    if encoding == parts[0].encoding and encoding.group == 32 and all(map(_is_symmetric, parts)):
+        encoding = Encoding(f"s{encoding.bits}", 64)
+        parts = [symmetric(p.words, encoding, np.asarray(p.scales), p.bias) for p in parts]
+    source, (experts, _, row_words) = parts[0].encoding, parts[0].words.shape
+    columns = row_words * source.per_word
+    *starts, blocks = accumulate((-(-p.words.shape[1] // BLOCK) for p in parts), initial=0)
+    words = allocate((experts, blocks, encoding.block_lines(columns), BLOCK), np.uint32)
+    bias = np.zeros((experts, blocks * BLOCK), np.float32)
+    for part, start in zip(parts, starts, strict=True):
+        arrays = [_whole_blocks(a) for a in (part.words, part.scales, part.biases)]
+        rows = part.words.shape[1]
+        addresses = map(address, (*arrays, words[0, start:]))
+        arguments = _RepackArguments._make(
+            (*addresses, experts, -(-rows // BLOCK), blocks, columns)
+        )
+        program = Program([(_repack_task(source.name, encoding.name), arguments)])
+        program.tasks[:] = 4 * pool.threads
+        pool.run(program)
+        if part.bias is not None:
+            bias[:, start * BLOCK :][:, :rows] = part.bias
+    return Matrix(words, encoding, columns, bias if bias.any() else None)
 
-    def stacked(per_part: Iterable[NDArray | None]) -> NDArray:
-        arrays = list(map(np.asarray, per_part))
-        if interleave:
-            halves = [array.reshape(-1, LANES, *array.shape[1:]) for array in arrays]
-            return np.stack(halves, axis=1).reshape(-1, *arrays[0].shape[1:])
-        padding = -sum(map(len, arrays)) % BLOCK
-        if padding:
-            arrays = [*arrays, np.zeros_like(arrays[0], shape=(padding, *arrays[0].shape[1:]))]
-        return np.concatenate(arrays) if len(arrays) > 1 else np.ascontiguousarray(arrays[0])
 
-    rows = stacked([part.words for part in parts])
-    blocks = len(rows) // BLOCK
-    words = allocate((blocks, encoding.block_lines(columns), BLOCK), np.uint32)
-    arguments = _RepackArguments(address(rows), address(words), blocks, columns)
-    program = Program([(_repack_task(source.name, encoding.name), arguments)])
-    program.tasks[:] = min(blocks, 4 * pool.threads)
-    pool.run(program)
-    if source.group:
-        groups = words.reshape(blocks, -1, 1 + encoding.group_lines, BLOCK)
-        headers = groups[:, :, 0].view(np.float16)
-        for half, side in enumerate(([p.scales for p in parts], [p.biases for p in parts])):
-            by_lane = stacked(side).reshape(blocks, BLOCK, -1).swapaxes(1, 2)
-            headers[..., half * BLOCK : (half + 1) * BLOCK] = by_lane
-    bias = None if parts[0].bias is None else stacked([part.bias for part in parts])
-    return Matrix(words, encoding, columns, bias)
+def symmetric(words: NDArray, encoding: Encoding, scales: NDArray, bias: NDArray | None) -> Stored:
+    """`scales` has one for every 32 columns."""
+    return Stored(words, encoding, scales[..., ::2], scales[..., 1::2], bias)
+
+
+def _whole_blocks(array: NDArray | None) -> NDArray | None:
+    if array is not None and (padding := -array.shape[1] % BLOCK):
+        return np.pad(array, [(0, 0), (0, padding), (0, 0)])
+    return None if array is None else np.ascontiguousarray(array)
 
 
 def _is_symmetric(part: Stored) -> bool:
-    scales = np.asarray(part.scales)
-    return scales.shape[1] % 2 == 0 and np.array_equal(
-        scales.astype(np.float32) * -128, np.asarray(part.biases, np.float32)
-    )
+    """NumPy's float16 is slow. Times -2**n, a normal float only changes its sign and exponent."""
+    scales, biases, power = np.asarray(part.scales), np.asarray(part.biases), part.encoding.bits - 1
+    if scales.shape[-1] % 2 or scales.flat[0] * -(2.0**power) != biases.flat[0]:
+        return False
+    unsure = (scales.view(np.uint16) ^ 0x8000) + (power << 10) != biases.view(np.uint16)
+    unsure |= (scales.view(np.uint16) & 0x7C00) == 0
+    return np.array_equal(scales[unsure].astype(np.float32) * -(2**power), biases[unsure])
 
 
 def float_columns(words: Value, kind: str) -> list[Value]:
@@ -150,11 +174,15 @@ def group_header(group: Pointer, half: int | Value) -> tuple[Value, Value]:
     return from_half(halves.load(0)), from_half(halves.load(BLOCK))
 
 
-class _RepackArguments(NamedTuple):
-    source: int
-    target: int
-    blocks: int
-    columns: int
+class _RepackArguments(NamedTuple, Generic[Int]):
+    words: Int
+    scales: Int
+    biases: Int
+    target: Int
+    experts: Int
+    blocks: Int  # of each expert
+    target_blocks: Int  # from one expert to the next
+    columns: Int
 
 
 @cache
@@ -162,9 +190,11 @@ def _repack_task(source_name: str, target_name: str) -> CFunc:
     @task(source_name, target_name)
     def repack_blocks(arguments: int, tokens: int, index: int, tasks: int, thread: int) -> None:
         a = read_record(_RepackArguments, arguments, 0)
-        for block in range(a.blocks * index // tasks, a.blocks * (index + 1) // tasks):
+        blocks = a.experts * a.blocks
+        for block in range(blocks * index // tasks, blocks * (index + 1) // tasks):
+            place = block // a.blocks * a.target_blocks + block % a.blocks
             for half in range(2):
-                _repack_rows(source_name, target_name, a.source, a.target, a.columns, block, half)
+                _repack_rows(source_name, target_name, a, block, place, half)
 
     return repack_blocks
 
@@ -173,17 +203,16 @@ def _repack_task(source_name: str, target_name: str) -> CFunc:
 def _repack_rows(
     source_name: str,
     target_name: str,
-    source: Pointer,
-    target: Pointer,
-    columns: Value,
+    a: _RepackArguments[Value],
     block: Value,
+    place: Value,
     half: Value,
 ) -> None:
     """Transpose 16 rows into their lanes, 4 words at a time."""
-    old, new = Encoding.named(source_name), Encoding.named(target_name)
-    row_words = columns / old.per_word
-    rows = source.of(I32) + (block * BLOCK + half * LANES) * row_words
-    lines = target.of(I32) + block * new.block_lines(columns) * BLOCK
+    old, new, columns = Encoding.named(source_name), Encoding.named(target_name), a.columns
+    row_words, first_row = columns / old.per_word, block * BLOCK + half * LANES
+    rows = Pointer(a.words, I32) + first_row * row_words
+    lines = Pointer(a.target, I32) + place * new.block_lines(columns) * BLOCK
 
     def read_lines(word: Value) -> list[Value]:
         quads = join([rows.load(row_words * row + word, 4) for row in range(LANES)])
@@ -201,6 +230,11 @@ def _repack_rows(
         if old != new:
             weights = [column for line in words for column in float_columns(line, old.kind)]
             words = _quantize(weights, new, header.of(I16) + half * LANES)
+        else:
+            for at, side in (0, a.scales), (BLOCK, a.biases):
+                groups = columns / new.group
+                column = Pointer(side, I16) + (first_row * groups + group)
+                header.of(I16).store(at + half * LANES, column.strided(groups))
         for line, codes in enumerate(words, start=1):
             header.store(half * LANES + line * BLOCK, codes)
 
@@ -222,7 +256,7 @@ def _quantize(weights: list[Value], encoding: Encoding, header: Pointer) -> list
 
 
 @emitter
-def read_row(name: str, words: Pointer, columns: Value, row: Value, out: Pointer) -> None:
+def _read_row(name: str, words: Pointer, columns: Value, row: Value, out: Pointer) -> None:
     """One row as floats, which is how a tied `lm_head` also serves as the embedding."""
     encoding = Encoding.named(name)
     lane = row & (BLOCK - 1)
@@ -240,7 +274,37 @@ def read_row(name: str, words: Pointer, columns: Value, row: Value, out: Pointer
             word = header.scalar((line + 1) * BLOCK + lane).splat(encoding.per_word)
             codes = (word >> constant(range(0, 32, encoding.bits), I32)) & (2**encoding.bits - 1)
             column = group * encoding.group + line * encoding.per_word
-            if encoding.kind == "s8":
-                out.store(column, (codes - 128).to_float() * select(line < 8, scale, bias))
+            if encoding.kind == "m4":
+                codes = gather(MXFP4_LEVELS, codes).rounded()
+            if encoding.zero:
+                own = select(line < encoding.group_lines // 2, scale, bias)
+                out.store(column, (codes - encoding.zero).to_float() * own)
             else:
                 out.store(column, codes.to_float().fma(scale, bias))
+
+
+class LookupArguments(NamedTuple):
+    words: int
+    rows: int
+    columns: int
+    ids: int  # a float for each token
+    id_stride: int
+    out: int  # floats (tokens, columns)
+
+
+@cache
+def lookup_task(name: str) -> CFunc:
+    @task(name)
+    def look_up(arguments: int, tokens: int, index: int, tasks: int, thread: int) -> None:
+        a = read_record(LookupArguments, arguments, 0)
+        for token in range(tokens * index // tasks, tokens * (index + 1) // tasks):
+            row = read_index(a.ids + 4 * token * a.id_stride, a.rows)
+            _read_row(name, a.words, a.columns, row, a.out + 4 * token * a.columns)
+
+    return look_up
+
+
+@emitter
+def read_index(at: Pointer, limit: Value) -> Value:
+    """A float as an index under `limit`, whatever it holds."""
+    return at.scalar().max(0.0).min((limit - 1).to_float()).convert("fptosi", I64)

@@ -91,8 +91,7 @@ class MlxLayerCache(PagedCache, MlxLayer):
         return packed, packed
 
     def as_last_token_saw_it(self) -> tuple[PackedKV, PackedKV]:
-        window = Window(self.spec, self.buffers, self.offset - 1, 1, self._tail_page, range(0))
-        return (PackedKV(window, self._kernels, self._model_dtype),) * 2
+        return (PackedKV(self.last_window(), self._kernels, self._model_dtype),) * 2
 
     def compact(self) -> None:
         super().compact()

@@ -104,6 +104,10 @@ class PagedCache:
             if self._cut and self._cut.page < self._tail_page:
                 self._cut = None
 
+    def last_window(self) -> Window:
+        """As the last token saw it."""
+        return Window(self.spec, self.buffers, self.offset - 1, 1, self._tail_page, range(0))
+
     def is_trimmable(self) -> bool:
         return True
 

@@ -96,7 +96,7 @@ class SequenceCache(Generic[Layer]):
             part.compact()
 
     def resume_point(self, length: int) -> int:
-        return min(part.resume_point(length) for part in self._parts)
+        return min((part.resume_point(length) for part in self._parts), default=length)
 
     def trim(self, count: int) -> None:
         for part in self._parts:

@@ -5,8 +5,11 @@ from importlib.util import find_spec
 import mlx.core as mx
 import mlx.nn as nn
 
+from ...cpu_compiler.graph import UnsupportedError
 from ...errors import OptionError
 from ...options import ModelOptions
+from ..mlx_lm_adapter.structure import examine
+from ..runners.cpu_model import CpuModel
 from .base import Backend
 from .cpu import CpuBackend
 from .on_mlx import MetalBackend, MlxBackend
@@ -22,13 +25,15 @@ def choose_backend(options: ModelOptions, model: nn.Module | None, nodes: int = 
     if asked == "metal" or (asked == "auto" and has_metal):
         return MetalBackend(options, reason, has_metal)
     if options.hostfile or nodes > 1:
-        obstacle: str | None = "they run on one machine"
+        obstacle = "they run on one machine"
     elif not find_spec("numba"):
         obstacle = "numba is not installed (pip install numba)"
     else:
-        obstacle = None if model is None else CpuBackend.why_unsupported(model)
-    if not obstacle:
-        return CpuBackend(options, reason, on_gpu=False)
+        try:
+            traced = None if model is None else CpuModel(model, examine(model))
+            return CpuBackend(options, reason, False, traced)
+        except UnsupportedError as error:
+            obstacle = str(error)
     if asked == "cpu":
         raise OptionError(f"The CPU kernels cannot run this model: {obstacle}. Use --kernels auto.")
     return MlxBackend(options, obstacle, on_gpu=False)

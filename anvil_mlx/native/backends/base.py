@@ -7,15 +7,20 @@ from typing import ClassVar
 
 import mlx.nn as nn
 
+from ...errors import AnvilError
 from ...kv_cache.settings import CacheSettings
 from ...memory.budget import Budget, memory_budget
 from ...metal_kernels.selfcheck import Variant
 from ...options import ModelOptions
 from ...turboquant.layout import PAGE
 from ..mlx_lm_adapter import quantization
-from ..mlx_lm_adapter.structure import ModelStructure
+from ..mlx_lm_adapter.structure import ModelStructure, examine
 from ..mtp.head import MtpHead
 from ..runners.base import Runner
+
+
+class MiscompiledError(AnvilError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,16 @@ class Backend(ABC):
     def device_key(self) -> str:
         """For derived files, since another device rounds differently."""
 
+    def examine(self, model: nn.Module) -> ModelStructure:
+        return examine(model)
+
+    def with_head(self, model: nn.Module, mtp: MtpHead) -> "Backend":
+        return self
+
+    def unpaged_sizes(self, structure: ModelStructure, ctx: int) -> tuple[int, int, int]:
+        """Of the layers that cannot be paged: (keys and values, recurrent state, a snapshot)."""
+        return *structure.unpaged_bytes(ctx), sum(x.snapshot_bytes(ctx) for x in structure.layers)
+
     def prepare(self, module: nn.Module, repacked_type: str | None) -> None:  # noqa: B027
         """Gives lazy weights the types that it computes in. `repacked_type` is a GGUF's."""
 
@@ -61,6 +76,9 @@ class Backend(ABC):
         self, model: nn.Module, structure: ModelStructure, bits: int | None, mtp: MtpHead | None
     ) -> Runner:
         """Loads the weights, quantized to `bits` if that is given."""
+
+    def verify(self, model: nn.Module, identity: str, name: str) -> None:  # noqa: B027
+        """Before `start`. Raises `MiscompiledError` if it would not compute what mlx-lm does."""
 
     def running(self, kernels: str) -> "Backend":
         """The backend in effect, given the kernels that a runner has ended up with."""

@@ -1,31 +1,42 @@
 """Anvil's own CPU kernels. They are imported late, since numba is slow to import or absent."""
 
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from ...cpu_compiler.graph import UnsupportedError
+from ...derived import entries
+from ...derived.keys import key
+from ...errors import OptionError
 from ...kernels.interface import CPU_CHUNK, Buffers, LayerSpec
 from ...kernels.reference import ReferenceKernels
 from ...kernels.synthetic import random_window
+from ...kv_cache.cpu_layers import RowSpec
 from ...kv_cache.settings import CacheSettings
 from ...memory.budget import usable_cores
 from ...metal_kernels.selfcheck import Variant
+from ..mlx_lm_adapter.matrices import weights_of
 from ..mlx_lm_adapter.structure import ModelStructure
 from ..mtp.head import MtpHead
 from ..runners.base import Runner
-from .base import Backend
+from ..runners.cpu_model import CpuModel
+from .base import Backend, MiscompiledError
+
+if TYPE_CHECKING:
+    from ..runners.cpu_runner import CpuRunner
 
 _NUMBA_BYTES = 95 * 2**20
 
 
+@dataclass(frozen=True)
 class CpuBackend(Backend):
+    traced: CpuModel | None = None  # where it was chosen for a model
+
     kernels, chunk, always_pages = "cpu", CPU_CHUNK, True
-
-    @staticmethod
-    def why_unsupported(model: nn.Module) -> str | None:
-        from ..runners.cpu_weights import why_unsupported
-
-        return why_unsupported(model)
 
     @property
     def device_key(self) -> str:
@@ -33,25 +44,70 @@ class CpuBackend(Backend):
 
         return TARGET
 
-    def weight_bytes(self, model: nn.Module, bits: int | None) -> int:
-        from ..runners.cpu_weights import widening_bytes
+    def examine(self, model: nn.Module) -> ModelStructure:
+        return self._model.structure
 
-        return super().weight_bytes(model, bits) + widening_bytes(model)
+    def with_head(self, model: nn.Module, mtp: MtpHead) -> Backend:
+        try:
+            return replace(self, traced=CpuModel(model, self._model.structure, mtp))
+        except UnsupportedError as error:
+            raise OptionError(
+                f"The CPU kernels cannot run this MTP head: {error}. Use --draft lookup."
+            ) from None
+
+    def weight_bytes(self, model: nn.Module, bits: int | None) -> int:
+        from ..runners.cpu_weights import size_change
+
+        return super().weight_bytes(model, bits) + size_change(weights_of(model))
+
+    def unpaged_sizes(self, structure: ModelStructure, ctx: int) -> tuple[int, int, int]:
+        specs = [x for n, x in self._model.lowered.states.items() if n not in self._model.paged]
+        rows = [spec for spec in specs if isinstance(spec, RowSpec)]
+        kv, windows = (
+            sum(x.bytes_at(ctx) for x in xs) for xs in (rows, [x for x in rows if x.window])
+        )
+        state = sum(spec.bytes_at(ctx) for spec in specs) - kv
+        return kv, state, windows + state
 
     def scratch_bytes(self, structure: ModelStructure, settings: CacheSettings, ctx: int) -> int:
         """Activations, and a chunk's exact keys and values in every layer."""
-        rows = sum(layer.heads * layer.dim for layer in structure.paged.values()) * 2 * 2
-        return _NUMBA_BYTES + self.chunk * (4 * 4 * structure.widest + rows)
+        specs = [x for x in self._model.lowered.states.values() if isinstance(x, RowSpec)]
+        rows = sum(2 * spec.heads * (spec.key_size + spec.value_size) for spec in specs)
+        floats = sum(part.floats_for_a_token for part in self._model.parts)
+        return _NUMBA_BYTES + self._model.chunk * (4 * floats + rows)
+
+    def verify(self, model: nn.Module, identity: str, name: str) -> None:
+        from ..runners.cpu_check import TOLERANCE
+
+        path, label = (
+            entries.Kind.CALIBRATIONS.path(key(identity, "check")),
+            entries.Label(name, "a check"),
+        )
+        error = float(
+            entries.remembered(path, label, lambda: b"%f" % self._runner.difference_from(model))
+        )
+        if not error <= TOLERANCE:
+            raise MiscompiledError(f"Compiled for the CPU, this model is {error:.0%} off mlx-lm's")
 
     def start(
         self, model: nn.Module, structure: ModelStructure, bits: int | None, mtp: MtpHead | None
     ) -> Runner:
+        self._runner.load(bits)
+        return self._runner
+
+    @property
+    def _model(self) -> CpuModel:
+        assert self.traced
+        return self.traced
+
+    @cached_property
+    def _runner(self) -> "CpuRunner":
         from ..runners.cpu_runner import CpuRunner
 
-        return CpuRunner(model, self.options.threads or usable_cores(), bits)
+        return CpuRunner(self._model, self.options.threads or usable_cores())
 
     def check(self, variant: Variant) -> tuple[bool, str]:
-        from ...cpu_kernels.attention_steps import LoneAttention
+        from ...cpu_compiler.lone_attention import LoneAttention
         from ...cpu_kernels.pool import Pool
 
         dim, heads = variant.format.dim, 2 * variant.group

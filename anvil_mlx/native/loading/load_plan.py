@@ -1,6 +1,8 @@
 """All that can be decided about a load before any weight is read. `fit` and `load` both obey it."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from operator import add
 
@@ -21,7 +23,7 @@ from ..calibration import auto_preset
 from ..cluster.sharding import Part, rehearse
 from ..mlx_lm_adapter.checkpoint import BAD_CONFIG, gist, lazy_model, loadable
 from ..mlx_lm_adapter.quantization import bits_to_quantize
-from ..mlx_lm_adapter.structure import ModelStructure, examine
+from ..mlx_lm_adapter.structure import ModelStructure
 from ..speculation import choice
 from . import memory_estimate
 
@@ -42,13 +44,13 @@ class LoadPlan:
         """`model` is lazy. `weights` is their size in bytes, where it cannot tell."""
         self.files, self.model, self.options = files, model, options
         self.bits = bits_to_quantize(model, options.weights)
-        self.backend = backend = choose_backend(options, model, nodes)
-        backend.prepare(model, repacked_type := files.config.get("repacked_type"))
+        repacked_type = files.config.get("repacked_type")
+        with _blaming_config(files):
+            backend = choose_backend(options, model, nodes)
+        backend.prepare(model, repacked_type)
         self.split = rehearse(files, model, nodes, options.split, self.bits) if nodes > 1 else None
-        try:
-            self.structure = examine(model)
-        except BAD_CONFIG as error:
-            raise AnvilError(f"The config of {files.path} does not work: {gist(error)}") from error
+        with _blaming_config(files):
+            self.structure = backend.examine(model)
 
         weights = weights or backend.weight_bytes(model, self.bits)
         self.drafts = choice.choose(
@@ -57,10 +59,14 @@ class LoadPlan:
         if mtp := self.drafts.mtp:
             backend.prepare(mtp.module, repacked_type)
             weights += backend.weight_bytes(mtp.module, self.bits)
+            backend = backend.with_head(model, mtp)
+        self.backend = backend
         self._draft_plan = self.drafts.draft_model and _plan_draft(self.drafts.draft_model, options)
         self._parts = self.split.parts if self.split else [Part(self.structure, weights)]
         self.model_limit = limit = files.max_ctx or UNSTATED_CTX
-        self.most_snapshots = min(memory_estimate.most_snapshots(p, limit) for p in self._parts)
+        self.most_snapshots = min(
+            memory_estimate.most_snapshots(p, backend, limit) for p in self._parts
+        )
 
         split = self.split and (self.split.method, nodes)
         self.identity = key(model_key, backend.kernels, backend.device_key, split)
@@ -98,6 +104,16 @@ class LoadPlan:
             theirs = draft.memory(draft_settings(draft.structure)).sizes(ctx)
             return Sizes(*map(add, sizes, theirs._replace(scratch=0)))
         return sizes
+
+
+@contextmanager
+def _blaming_config(files: ModelFiles) -> Iterator[None]:
+    try:
+        yield
+    except AnvilError:
+        raise
+    except BAD_CONFIG as error:
+        raise AnvilError(f"The config of {files.path} does not work: {gist(error)}") from error
 
 
 def cache_settings(structure: ModelStructure, options: ModelOptions) -> CacheSettings:

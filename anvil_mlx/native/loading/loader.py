@@ -1,19 +1,19 @@
 """From a model's files to a runner that is ready to generate."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ...derived.keys import key
-from ...errors import OptionError
+from ...errors import AnvilError, OptionError
 from ...kv_cache.settings import CacheSettings
 from ...memory.budget import Budget, release_freed_memory
 from ...memory.plan import MemoryPlan
 from ...options import ModelOptions
 from ...store.files import ModelFiles
-from ..backends.base import Backend
+from ..backends.base import Backend, MiscompiledError
 from ..calibration import auto_preset, key_profiles
 from ..changes import UNCHANGED, Changes
 from ..cluster.runner import ClusterRunner
@@ -68,7 +68,15 @@ def load(
     tokenizer = checkpoint.tokenizer_of(files, options, changes)
     sample = tokenizer.encode(key_profiles.sample_text())
 
-    runner, budget = _start_ranks(plan, hosts, source, sample) if hosts else _start(plan, sample)
+    try:
+        runner, budget = (
+            _start_ranks(plan, hosts, source, sample) if hosts else _start(plan, sample)
+        )
+    except MiscompiledError as error:
+        if options.kernels != "auto":
+            raise AnvilError(f"{error}. Use --kernels auto.") from None
+        log.warning("%s, so it runs on the reference ops, which are slow.", error)
+        return load(source, replace(options, kernels="reference"), changes, reason)
     drafters = _drafters(plan, tokenizer)
     settings = _settings(plan, runner, sample)
     backend = plan.backend.running(runner.kernels(settings))
@@ -113,6 +121,7 @@ def _start(plan: LoadPlan, sample: list[int]) -> tuple[Runner, Budget]:
     """Loads and calibrates the model on this machine."""
     model, structure, likely = plan.model, plan.structure, plan.expected or plan.asked
     plan.memory(likely).checked_ctx(plan.options.ctx)
+    plan.backend.verify(model, plan.identity, plan.files.name)
     runner = plan.backend.start(model, structure, plan.bits, plan.drafts.mtp)
     runner.kernels(likely)  # if named kernels fail, they should do so before the slow parts
     if structure.paged:

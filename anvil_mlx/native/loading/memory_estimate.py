@@ -18,21 +18,21 @@ _SNAPSHOT_SHARE = 0.05  # of the model's own memory, that they may take beyond t
 
 def sizes(part: Part, backend: Backend, settings: CacheSettings, snapshots: int, ctx: int) -> Sizes:
     structure, paged = part.structure, settings.compressed or backend.always_pages
-    kv, state = structure.unpaged_bytes(ctx)
+    kv, state, _ = backend.unpaged_sizes(structure, ctx)
     for index, layer in structure.paged.items():
         packed = layer_bytes(settings.page_format(layer.dim), layer.heads, ctx)
         kv += packed if paged else structure.layers[index].bytes_at(ctx)[0]
     growth = kv // len(structure.layers)  # a layer that grows is in memory twice
     scratch = runtime_bytes(structure) + backend.scratch_bytes(structure, settings, ctx) + growth
-    copies = snapshots * _snapshot_bytes(structure, paged, ctx) + 2 * state
+    copies = snapshots * _snapshot_bytes(structure, backend, paged, ctx) + 2 * state
     return Sizes(part.weights, kv, state, scratch, copies)
 
 
-def most_snapshots(part: Part, ctx: int) -> int:
+def most_snapshots(part: Part, backend: Backend, ctx: int) -> int:
     if all(layer.always_rewinds for layer in part.structure.layers):
         return 1
     room = _SNAPSHOT_SHARE * (part.weights + _RUNTIME_BYTES)
-    affordable = int(room / max(_snapshot_bytes(part.structure, True, ctx), 1))
+    affordable = int(room / max(_snapshot_bytes(part.structure, backend, True, ctx), 1))
     return min(max(affordable, _SNAPSHOTS[0]), _SNAPSHOTS[-1])
 
 
@@ -46,6 +46,6 @@ def f16_bytes(structure: ModelStructure, ctx: int) -> int:
     return plain + structure.unpaged_bytes(ctx)[0]
 
 
-def _snapshot_bytes(structure: ModelStructure, paged: bool, ctx: int) -> int:
+def _snapshot_bytes(structure: ModelStructure, backend: Backend, paged: bool, ctx: int) -> int:
     exact = sum(exact_bytes(a.dim, a.heads) for a in structure.paged.values()) if paged else 0
-    return exact + sum(layer.snapshot_bytes(ctx) for layer in structure.layers)
+    return exact + backend.unpaged_sizes(structure, ctx)[2]

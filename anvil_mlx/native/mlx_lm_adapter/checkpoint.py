@@ -59,10 +59,11 @@ def lazy_model(files: ModelFiles, options: ModelOptions, changes: Changes = UNCH
             "If you trust it, pass --trust-remote-code."
         )
     in_memory, trusted = isinstance(files, repack.UnsavedRepack), options.trust_remote_code
+    unfilled = {"strict": False, "get_model_classes": _weightless} if in_memory else {}
     with staged(files.path) as folder:
-        model, _ = _build(files, folder, strict=not in_memory, trust_remote_code=trusted)
-    if in_memory:
-        fill(model, model.sanitize(tensors(files)), config)
+        model, _ = _build(files, folder, trust_remote_code=trusted, **unfilled)
+    if in_memory:  # a repack's names are final, so it needs no `sanitize`
+        fill(model, {k: w for k, w in tensors(files).items() if not k.startswith("mtp.")})
     if changes.adapter_path:
         _fuse_adapter(model, changes.adapter_path)
     return model
@@ -109,18 +110,13 @@ def tensors(files: ModelFiles, named: str = "") -> dict[str, mx.array]:
     return {name: weight for weights in loaded for name, weight in weights.items() if named in name}
 
 
-def fill(module: nn.Module, weights: dict[str, mx.array], config: dict[str, Any]) -> None:
+def fill(module: nn.Module, weights: dict[str, mx.array]) -> None:
     """Give a module its weights. Each quantized matrix shows its own width."""
 
     def scheme(path: str, layer: nn.Module) -> dict[str, object] | bool:
         if f"{path}.scales" not in weights:
             return False
-        columns = layer.weight.shape[-1]
-        return {
-            "bits": weights[f"{path}.weight"].shape[-1] * 32 // columns,
-            "group_size": columns // weights[f"{path}.scales"].shape[-1],
-            "mode": (config.get("quantization") or {}).get("mode", "affine"),
-        }
+        return utils.infer_quant_config(path, layer, weights)
 
     nn.quantize(module, class_predicate=scheme)
     module.load_weights(list(weights.items()))

@@ -52,7 +52,7 @@ class GemmaAssistant(MtpHead):
             if getattr(args, size) != getattr(theirs, size):
                 raise AnvilError(f"This assistant is for another Gemma: its {size} differs.")
         self.module = _Module(args, config, theirs.hidden_size)
-        fill(self.module, {k: w for k, w in weights.items() if k != "lm_head.weight"}, config)
+        fill(self.module, {k: w for k, w in weights.items() if k != "lm_head.weight"})
         self._top_centroids = config.get("centroid_intermediate_top_k", 32)
         # Each of its layers reads the target's last stored layer of the same kind.
         self._source = {
@@ -74,7 +74,7 @@ class GemmaAssistant(MtpHead):
 
     def _logits(self, x: mx.array) -> mx.array:
         embedding = self.module.model["embed_tokens"]
-        if "masked_embedding" not in self.module:
+        if self.scores_every_token or "masked_embedding" not in self.module:
             return embedding.as_linear(x)
         # Only the tokens of the best few centroids are scored.
         centroids, ordering = (

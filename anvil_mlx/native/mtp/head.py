@@ -1,7 +1,7 @@
 """What the multi-token-prediction heads share."""
 
 from abc import ABC, abstractmethod
-from typing import Any, TypeAlias
+from typing import Protocol, TypeAlias
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -35,15 +35,34 @@ class MtpCache(SequenceCache[MlxLayer]):
         self.layers[-1].for_model[0] = state
 
 
+class Stepper(Protocol):
+    """Computes a head: the head itself on MLX, or its compiled form on the CPU kernels."""
+
+    def step(self, cache: Cache, tokens: mx.array, hidden: mx.array) -> tuple[mx.array, mx.array]:
+        """(logits for the token after each of `tokens`, the states to go on from).
+
+        `hidden` holds the states of the positions just before `tokens`.
+        """
+
+    def prefill(self, cache: Cache, tokens: mx.array, hidden: mx.array) -> None:
+        """`step`, only for what it adds to the head's cache."""
+
+
 class MtpHead(ABC):
     """A small model that guesses on from the target's own hidden state."""
 
     module: nn.Module
     attention: list[FullAttention]  # its ways of reading paged caches
     own_layers = 0  # of those, how many read a cache of its own
+    scores_every_token = False  # even where it has a shortcut to the likely ones
+    compiled: Stepper | None = None
 
     def __init__(self, target: nn.Module) -> None:
         self.target: nn.Module = target.get("language_model", target)
+
+    @property
+    def stepper(self) -> Stepper:
+        return self.compiled or self
 
     def new_cache(self, attention: list[MlxLayer]) -> MtpCache:
         return MtpCache([*attention, as_layer(ArraysCache(1))])
@@ -57,24 +76,25 @@ class MtpHead(ABC):
         token, hidden, guesses = mx.array([[last_token]]), MtpCache.of(cache).hidden, []
         assert hidden is not None
         for _ in range(depth):
-            logits, hidden = self.step(cache, token, hidden)
+            logits, hidden = self.stepper.step(cache, token, hidden)
             guesses.append(token := logits.argmax(axis=-1))
         for layer in MtpCache.of(cache).layers[:-1]:
             layer.trim(depth)  # they were made from its own states; `follow` brings the real ones
         return np.array(mx.concatenate(guesses)).ravel().tolist()
 
     @abstractmethod
-    def step(self, cache: Cache, tokens: mx.array, hidden: mx.array) -> tuple[mx.array, mx.array]:
-        """(logits for the token after each of `tokens`, the states to go on from).
+    def step(
+        self, cache: Cache, tokens: mx.array, hidden: mx.array
+    ) -> tuple[mx.array, mx.array]: ...
 
-        `hidden` holds the states of the positions just before `tokens`.
-        """
+    def prefill(self, cache: Cache, tokens: mx.array, hidden: mx.array) -> None:
+        self.step(cache, tokens, hidden)  # its results are lazy, and never computed
 
 
-def fill(module: nn.Module, weights: dict[str, mx.array], config: dict[str, Any]) -> None:
+def fill(module: nn.Module, weights: dict[str, mx.array]) -> None:
     """Load a head's weights, lazily."""
     try:
-        checkpoint.fill(module, weights, config)
+        checkpoint.fill(module, weights)
     except (KeyError, ValueError) as error:
         cause = checkpoint.gist(error)
         raise AnvilError(f"The MTP head does not fit: {cause} Use --draft lookup.") from None

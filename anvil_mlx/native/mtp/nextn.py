@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -38,7 +37,6 @@ class NextN(MtpHead):
         target: nn.Module,
         structure: ModelStructure,
         weights: dict[str, mx.array],
-        config: dict[str, Any],
         zero_centred: bool,
     ) -> None:
         """`zero_centred`: norm weights are stored less 1, as in transformers' files."""
@@ -48,15 +46,15 @@ class NextN(MtpHead):
         weights = _stack_experts({re.sub(r"^(.*\.)?mtp\.", "", k): w for k, w in weights.items()})
         if zero_centred:
             weights = {k: w + 1 if "norm" in k else w for k, w in weights.items()}
-        fill(self.module, weights, config)
+        fill(self.module, weights)
 
     def follow(self, cache: Cache, tokens: mx.array, hidden: mx.array) -> None:
-        """Its cache holds (state t, token t + 1). Only its keys and values get computed here."""
+        """Its cache holds (state t, token t + 1)."""
         before = MtpCache.of(cache).hidden
         if before is not None:
-            self.step(cache, tokens, mx.concatenate([before, hidden[:, :-1]], axis=1))
+            self.stepper.prefill(cache, tokens, mx.concatenate([before, hidden[:, :-1]], axis=1))
         elif tokens.size > 1:
-            self.step(cache, tokens[:, 1:], hidden[:, :-1])
+            self.stepper.prefill(cache, tokens[:, 1:], hidden[:, :-1])
         super().follow(cache, tokens, hidden)
 
     def step(self, cache: Cache, tokens: mx.array, hidden: mx.array) -> tuple[mx.array, mx.array]:

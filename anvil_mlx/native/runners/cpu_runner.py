@@ -1,69 +1,104 @@
-"""Runs a dense decoder on the CPU kernels, with NumPy arrays in its cache."""
+"""Runs a compiled model on the CPU kernels, with NumPy arrays in its cache."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from numpy.typing import NDArray
 
-from ...cpu_kernels.decoder import Decoder
+from ...cpu_compiler.executable import Executable, States
+from ...cpu_compiler.launches import Memory
+from ...cpu_compiler.lowering import Step
 from ...cpu_kernels.pool import shared_pool
 from ...cpu_kernels.target import TARGET
-from ...kernels.interface import CPU_CHUNK, LayerSpec, Window, exact_shift
-from ...kv_cache.paged import PagedCache
+from ...kernels.interface import LayerSpec, Window, exact_shift
+from ...kv_cache.cpu_layers import StateGroup
 from ...kv_cache.sequence import SequenceCache
 from ...kv_cache.settings import EXACT, CacheSettings, KeyProfile, Profiles
+from ..mlx_lm_adapter.structure import FullAttention
+from . import cpu_check
 from .base import Feed, Observation, Rounding, Runner, not_this_models
-from .cpu_weights import take_weights
+from .cpu_head import CompiledHead
+from .cpu_model import CpuModel
+from .cpu_weights import take_matrices
 
-_ANGLE_BLOCK = 512  # positions whose RoPE angles are computed at once
+# Is called before each attention on pages, with the layer, its window and its queries.
+_Watch = Callable[[int, Window, NDArray], None]
+
+
+class _Programs(NamedTuple):
+    """For one cache setting."""
+
+    model: Executable
+    head: Executable | None
 
 
 class CpuRunner(Runner):
-    chunk = CPU_CHUNK
-    chunks_answer = True
     lookahead = 0
 
-    def __init__(self, model: nn.Module, threads: int, bits: int | None) -> None:
-        """Takes the weights out of `model`."""
+    def __init__(self, model: CpuModel, threads: int) -> None:
+        """It has no weights until `load`."""
         self.profiles: Profiles = {}
-        self.device = f"{TARGET}, {threads} thread{'s' * (threads > 1)}"
-        self._pool = shared_pool(threads)
-        self._weights = take_weights(model, self._pool, bits)
-        self.weights_bytes = self._weights.nbytes
-        self._angles = _Angles(model.layers[0].self_attn.rope, self._weights.head_size)
-        self._specs: dict[CacheSettings, list[LayerSpec]] = {}
-        self._decoders: dict[LayerSpec, Decoder] = {}  # by their first layer's spec
+        self.device = f"{TARGET}, {threads} {'threads' if threads > 1 else 'thread'}"
+        self.chunk, self._model, self._pool = model.chunk, model, shared_pool(threads)
+        self.chunks_answer = not model.mtp  # a head's state cannot be taken back by a token
+        self._memories = [Memory(part, self.chunk, threads) for part in model.parts]
+        self._programs: dict[CacheSettings, _Programs] = {}
+        self._hidden: dict[int, NDArray] = {}  # of the last pass, by feed, for an MTP head
+        self._take = partial(take_matrices, modules=model.weights, pool=self._pool)
+        self._groups = [group for part in model.parts for group in part.matrices]
+        self._matrices = self._take(
+            [group for group in self._groups if group[0].is_bare], bits=None
+        )
+        if model.mtp:
+            model.mtp.compiled = CompiledHead(self._head_for)
+
+    def difference_from(self, module: nn.Module) -> float:
+        """Before `load`. See `cpu_check`."""
+        states, executable = self._states(self.new_cache(EXACT)), self._programs.pop(EXACT).model
+        return cpu_check.difference(module, self._model.weights, executable, states)
+
+    def load(self, bits: int | None) -> None:
+        """Takes the weights out of the model's modules."""
+        self._matrices |= self._take([g for g in self._groups if not g[0].is_bare], bits=bits)
+        self.weights_bytes = sum(matrix.words.nbytes for matrix in self._matrices.values())
 
     def kernels(self, settings: CacheSettings) -> str:
         return "cpu"
 
-    def new_cache(self, settings: CacheSettings) -> SequenceCache[PagedCache]:
-        if settings not in self._specs:
-            weights = self._weights
-            flat = KeyProfile.flat(weights.kv_heads, weights.head_size)
-            specs = [
-                settings.layer_spec(self.profiles[index] if settings.compressed else flat, np)
-                for index in range(len(weights.layers))
-            ]
-            self._decoders[specs[0]] = Decoder(weights, specs, self._pool)
-            self._specs[settings] = specs
-        return SequenceCache([PagedCache(spec, np.float16) for spec in self._specs[settings]])
+    def new_cache(self, settings: CacheSettings) -> SequenceCache:
+        if settings not in self._programs:
+            self._programs[settings] = self._compile(settings)
+        (model, head), mtp = self._programs[settings], self._model.mtp
+        layers = [list(map(model.new_state, numbers)) for numbers in self._model.layers]
+        own: list[Any] = list(map(head.new_state, range(mtp.own_layers))) if mtp and head else []
+        joined = [states[0] if len(states) == 1 else StateGroup(states) for states in layers]
+        return SequenceCache(joined, mtp.new_cache(own) if mtp else None)
 
-    def adopt(self, layers: list[Any]) -> SequenceCache[PagedCache]:
-        if [getattr(layer, "spec", None) for layer in layers] not in self._specs.values():
+    def adopt(self, layers: list[Any]) -> SequenceCache:
+        def kinds(items: Sequence[Any]) -> list[object]:
+            return [
+                kinds(x.layers) if type(x) is StateGroup else getattr(x, "spec", x) for x in items
+            ]
+
+        ours = (self.new_cache(settings).layers for settings in self._programs)
+        if kinds(layers) not in map(kinds, ours):
             raise not_this_models()
         return SequenceCache(layers)
 
     def forget_caches(self) -> None:
-        self._specs, self._decoders = {}, {}
+        self._programs = {}
 
-    def rounding_cache(self, rounding: Rounding) -> SequenceCache[PagedCache]:
+    def rounding_cache(self, rounding: Rounding) -> SequenceCache:
+        rounded: dict[int, int] = {}  # up to where, since several layers may read one cache
+
         def round_new_rows(layer: int, window: Window, queries: NDArray) -> None:
-            row = window.start - exact_shift(window.tail_page)
+            if rounded.get(layer) == window.start:
+                return
+            rounded[layer], row = window.start, window.start - exact_shift(window.tail_page)
             for exact, is_key in zip(window.buffers.arrays[2:], (True, False), strict=True):
                 new = exact[:, row : row + window.length]
                 new[:] = rounding(np.array(new, np.float32), is_key)
@@ -72,40 +107,28 @@ class CpuRunner(Runner):
 
     def forward(self, feeds: Sequence[Feed]) -> list[NDArray]:
         """Caches of the same settings go through the model together."""
-        groups: dict[LayerSpec, list[Feed]] = {}
-        for feed in feeds:
-            groups.setdefault(feed.cache.layers[0].spec, []).append(feed)
-        logits = {spec: iter(self._run(self._decoders[spec], own)) for spec, own in groups.items()}
-        return [next(logits[feed.cache.layers[0].spec]) for feed in feeds]
-
-    def _run(self, decoder: Decoder, feeds: list[Feed]) -> list[NDArray]:
-        if any(len({layer.offset for layer in feed.cache.layers}) > 1 for feed in feeds):
-            raise not_this_models()  # the kernels check no bounds
-        tokens: list[int] = []
-        rows: list[int] = []  # of the tokens that need logits
-        spans = []
-        for feed in feeds:
-            tokens += map(int, feed.tokens)
-            spans.append(slice(len(rows), len(rows) + feed.outputs))
-            rows += range(len(tokens) - feed.outputs, len(tokens))
-        angles = np.concatenate([self._angles(f.cache.offset, len(f.tokens)) for f in feeds])
-        windows = [[layer.open(len(feed.tokens)) for layer in feed.cache.layers] for feed in feeds]
-        with self._pool.lock:
-            watch = getattr(feeds[0].cache, "watch", None)
-            pause = watch and (lambda layer, queries: watch(layer, windows[0][layer], queries))
-            decoder.forward(tokens, windows, angles, pause)
-            logits = decoder.logits(rows)
-        for feed, own in zip(feeds, windows, strict=True):
-            for layer, window in zip(feed.cache.layers, own, strict=True):
-                layer.close(window)
-        return [logits[span] for span in spans]
+        self._hidden = {}
+        owners = [self._programs_of(feed.cache).model for feed in feeds]
+        logits = {
+            owner: iter(
+                self._run(owner, [f for f, o in zip(feeds, owners, strict=True) if o is owner])
+            )
+            for owner in set(owners)
+        }
+        return [next(logits[owner]) for owner in owners]
 
     def settle(self, feed: Feed, kept: int) -> None:
         if rejected := len(feed.tokens) - kept:
-            feed.cache.trim(rejected)
+            for layer in feed.cache.layers:
+                layer.trim(rejected)
+        if self._model.mtp and feed.cache.mtp:
+            tokens, hidden = np.array(feed.tokens), self._hidden.pop(id(feed))
+            self._model.mtp.follow(
+                feed.cache, *(mx.array(x[None, :kept]) for x in (tokens, hidden))
+            )
 
     def skipped_share(self) -> float | None:
-        met, read = np.sum([d.page_counts for d in list(self._decoders.values())], axis=0).tolist()
+        met, read = self._memories[0].page_counts[:, :2].sum(axis=0).tolist()
         return 1 - read / met if met else None
 
     def observe(self, tokens: list[int]) -> Iterable[Observation]:
@@ -118,33 +141,79 @@ class CpuRunner(Runner):
         self.forward([Feed(tokens, _WatchedCache(self.new_cache(EXACT), note), outputs=0)])
         return seen
 
+    def _compile(self, settings: CacheSettings) -> _Programs:
+        def spec(attention: FullAttention, layer: int | None) -> LayerSpec:
+            """An MTP head's layers are not calibrated, since it only guesses."""
+            calibrated = layer is not None and settings.compressed and self.profiles[layer]
+            return settings.layer_spec(
+                calibrated or KeyProfile.flat(attention.heads, attention.dim), np
+            )
 
-class _WatchedCache(SequenceCache[PagedCache]):
-    """Fed alone, it has `watch(layer, window, queries)` called before each layer attends."""
+        model, mtp = self._model, self._model.mtp
+        paged = [{number: spec(model.structure.paged[i], i) for number, i in model.paged.items()}]
+        if mtp and model.head:
+            own = {i: spec(x, None) for i, x in enumerate(mtp.attention[: mtp.own_layers])}
+            read = {number: x for number, x in paged[0].items() if number in model.head.states}
+            paged.append(own if mtp.own_layers else read)
+        parts = zip(model.parts, self._memories, paged, strict=True)
+        target, *head = (Executable(*x, self._pool, self._matrices) for x in parts)
+        return _Programs(target, head[0] if head else None)
 
-    def __init__(
-        self, cache: SequenceCache[PagedCache], watch: Callable[[int, Window, NDArray], None]
-    ) -> None:
+    def _head_for(self, cache: SequenceCache) -> tuple[Executable, States]:
+        head = self._programs_of(cache).head
+        assert head
+        return head, self._states(cache)
+
+    def _states(self, cache: SequenceCache) -> States:
+        states: dict[int, object] = {}
+        for numbers, layer in zip(self._model.layers, cache.layers, strict=True):
+            states.update(zip(numbers, [layer] if len(numbers) == 1 else layer.layers, strict=True))
+        return states
+
+    def _programs_of(self, cache: SequenceCache) -> _Programs:
+        first = list(self._model.paged.items())[:1]
+        for programs in self._programs.values():
+            if all(programs.model.paged[n] is cache.layers[layer].spec for n, layer in first):
+                return programs
+        raise not_this_models()
+
+    def _run(self, executable: Executable, feeds: list[Feed]) -> list[NDArray]:
+        sequences = [self._states(feed.cache) for feed in feeds]
+        tokens: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []  # the tokens that need logits
+        extents, spans = [], []
+        for feed, states in zip(feeds, sequences, strict=True):
+            start, *others = {state.offset for state in states.values()}
+            if others:  # the kernels check no bounds
+                raise not_this_models()
+            tokens += map(int, feed.tokens)
+            positions += range(start, start + len(feed.tokens))
+            extents.append((start, len(feed.tokens)))
+            spans.append(slice(len(wanted), len(wanted) + feed.outputs))
+            wanted += range(len(tokens) - feed.outputs, len(tokens))
+        watch = getattr(feeds[0].cache, "watch", None)
+
+        def watcher(step: Step, windows: Mapping[int, Window]) -> None:
+            if (
+                watch
+                and step.operation == "Attend"
+                and (number := step.arguments[0]) in executable.paged
+            ):
+                queries = executable.array(step.reads[0])[:, 0, :, 0].swapaxes(0, 1)
+                watch(self._model.paged[number], windows[number], queries)
+
+        inputs = tokens, positions
+        logits, *hidden = executable.run(sequences, extents, inputs, wanted, watch and watcher)
+        for rows in hidden:
+            ends = np.cumsum([length for _, length in extents])
+            self._hidden.update(zip(map(id, feeds), np.split(rows, ends), strict=False))
+        return [logits[span] for span in spans]
+
+
+class _WatchedCache(SequenceCache):
+    """It must be fed alone."""
+
+    def __init__(self, cache: SequenceCache, watch: _Watch) -> None:
         super().__init__(cache.layers)
         self.watch = watch
-
-
-class _Angles:
-    """Cosines and sines read off the model's own RoPE, so every kind of scaling comes with them."""
-
-    def __init__(self, rope: nn.Module, dim: int) -> None:
-        mx.eval(rope)
-
-        @lru_cache(maxsize=32)
-        def block(index: int) -> NDArray:
-            unit = mx.broadcast_to(mx.arange(dim) < dim // 2, (1, _ANGLE_BLOCK, dim))
-            return np.array(rope(unit.astype(mx.float32), offset=index * _ANGLE_BLOCK)[0])
-
-        self._block = block
-
-    def __call__(self, start: int, count: int) -> NDArray:
-        index, first = divmod(start, _ANGLE_BLOCK)
-        angles = self._block(index)[first : first + count]
-        if len(angles) < count:
-            return np.concatenate([angles, self(start + len(angles), count - len(angles))])
-        return angles

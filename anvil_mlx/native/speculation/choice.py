@@ -99,4 +99,4 @@ def _nextn(
     zero_centred = (
         convolutions[0].shape[-1] != 1 if convolutions else any("mtp." in n for n in weights)
     )
-    return nextn.NextN(model, structure, weights, files.config, zero_centred)
+    return nextn.NextN(model, structure, weights, zero_centred)

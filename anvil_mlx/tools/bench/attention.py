@@ -54,7 +54,7 @@ def _settings(page_format: PageFormat) -> list[tuple[str, PageFormat, float]]:
 
 def _cpu(threads: int, page_format: PageFormat, depth: int) -> Calls:
     """Its table is one register, so it has only one look-up."""
-    from ...cpu_kernels.attention_steps import LoneAttention
+    from ...cpu_compiler.lone_attention import LoneAttention
     from ...cpu_kernels.pool import Pool
 
     pool, row = Pool(threads), np.zeros((HEADS, 1, DIM), np.float32)
