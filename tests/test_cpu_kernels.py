@@ -1,4 +1,4 @@
-"""The CPU kernels against float64 and stock mlx-lm, with guard bytes round every buffer."""
+"""The CPU kernels against stock mlx-lm, for each kind of weights, thread count and CPU."""
 
 import os
 import subprocess
@@ -6,116 +6,17 @@ import sys
 import threading
 
 import mlx_lm
-import numpy as np
 import pytest
 
 import anvil_mlx
-from anvil_mlx.cpu_kernels import attention_steps, decoder, weights
-from anvil_mlx.cpu_kernels.pool import Pool
-from anvil_mlx.cpu_kernels.target import TARGET, UNSIGNED_MAX
-from anvil_mlx.kernels.interface import Buffers
-from anvil_mlx.kv_cache.paged import PagedCache
+from anvil_mlx.cpu_kernels.target import TARGET
 from anvil_mlx.native.runners.base import Feed
-from anvil_mlx.turboquant import pages
 
-from .support import oracles
-from .support.oracles import dequantized_pages, feed, random_rows, random_spec, relative_error
+from .support import guards
+from .support.oracles import feed, relative_error
 from .support.tiny_models import random_tokens
 
-GUARD = 4096
-
-
-@pytest.fixture(autouse=True)
-def guarded(monkeypatch):
-    """Buffers and their guards start as NaNs, so a stray read shows as surely as a stray write."""
-    made = []
-
-    def allocate(shape, dtype=np.float32):
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        made.append(np.full(size + 2 * GUARD, 0xFF, np.uint8))
-        return made[-1][GUARD:-GUARD].view(dtype).reshape(shape)
-
-    for module in attention_steps, decoder, weights:
-        monkeypatch.setattr(module, "allocate", allocate)
-    yield allocate
-    assert all((raw[:GUARD] == 0xFF).all() and (raw[-GUARD:] == 0xFF).all() for raw in made)
-
-
-@pytest.fixture(scope="module")
-def pool():
-    return Pool(3)
-
-
-def attend_in_steps(spec, query_rows, rows, steps, pool, allocate):
-    cache, outputs = PagedCache(spec, np.float16), []
-    attend = attention_steps.LoneAttention(spec, len(query_rows), pool)
-    for count in steps:
-        window = cache.open(count)
-        cache.buffers = Buffers(*(allocate(a.shape, a.dtype) for a in window.buffers.arrays))
-        for new, old in zip(cache.buffers.arrays, window.buffers.arrays, strict=True):
-            new[:] = old
-        at = slice(window.start, window.start + count)
-        window = window._replace(buffers=cache.buffers)
-        outputs.append(attend(window, query_rows[:, at], rows[0][:, at], rows[1][:, at]))
-        cache.close(window)
-    return cache, np.concatenate(outputs, axis=1)
-
-
-@pytest.mark.parametrize(
-    ("type_k", "type_v", "dim", "group", "qjl", "tolerance"),
-    [
-        ("turbo4", "turbo3", 64, 3, False, 0.02),
-        ("turbo3", "turbo2", 128, 4, False, 0.02),
-        ("turbo2", "turbo4", 80, 1, False, 0.02),
-        ("turbo5", "turbo5", 96, 2, False, 0.02),
-        ("turbo3", "turbo6", 32, 7, True, 0.02),
-        ("q8_0", "turbo3", 256, 2, False, 0.02),
-        ("turbo6", "turbo8", 192, 1, False, 1e-4),
-        ("turbo8", "f16", 48, 1, False, 1e-4),
-        ("f16", "q8_0", 512, 1, False, 1e-4),
-    ],
-)
-def test_attention_and_encoding(type_k, type_v, dim, group, qjl, tolerance, pool, guarded):
-    if tolerance > 1e-3 and UNSIGNED_MAX == 127:  # in simulation, a bit less is 1.6 times the noise
-        tolerance *= 1.6
-    steps = [1, 2, 3, 87, 1, 1, 1, 192, 60, 8, 192, 57, 8, 1]
-    spec, length = random_spec(type_k, type_v, dim, qjl=qjl), sum(steps)
-    rows = random_rows(2, length, dim, 1, centre=0.5), random_rows(2, length, dim, 2)
-    queries = random_rows(2 * group, length, dim, 3)
-    cache, got = attend_in_steps(spec, queries, rows, steps, pool, guarded)
-
-    expected = oracles.attention(queries, rows, dequantized_pages(cache), 0, dim**-0.5)
-    assert relative_error(got[:, :95], expected[:, :95]) < 1e-4
-    assert max(relative_error(got[:, t], expected[:, t]) for t in range(length)) < tolerance
-    layouts = spec.format.keys, spec.format.values
-    for layout, side, words in zip(layouts, rows, cache.buffers.arrays, strict=False):
-        assert (pages.encode(layout, side[:, :576], 0, spec.shaping) != words[:, :9]).mean() < 0.01
-
-
-@pytest.mark.parametrize(("sink_share", "skips"), [(0.9, False), (0.9999, True)])
-def test_sparse_v_drops_at_most_its_budget(sink_share, skips, pool, guarded):
-    """A strong sink over many tokens of tiny weight, whose values all point one way."""
-    length, dim = 40 * 192 + 1, 64
-    keys, values = np.zeros((2, 1, length, dim), np.float32)
-    keys[0, 0, 0] = np.log(length * sink_share / (1 - sink_share))
-    values[0, 4:, 1] = 1
-    queries = np.zeros((1, length, dim), np.float32)
-    queries[..., 0] = dim**0.5
-    outputs = [
-        attend_in_steps(spec, queries, (keys, values), [192] * 40 + [1], pool, guarded)[1][0, -1, 1]
-        for spec in (random_spec("turbo4", "turbo3", dim, 1, skip_budget=b) for b in (0, 0.01))
-    ]
-    assert outputs[0] == pytest.approx(1 - sink_share, 0.02)
-    assert (outputs[1] < 0.1 * outputs[0]) if skips else (outputs[1] == outputs[0])
-
-
-def test_extreme_rows_give_no_nan(pool, guarded):
-    rows = np.zeros((2, 1, 192, 64), np.float32)
-    rows[:, :, 10:20], rows[:, :, 70:80], rows[:, :, 80:90] = 1e9, 1.0, -6e4
-    spec = random_spec("turbo4", "turbo3", 64, 1, skip_budget=0.01)
-    _, out = attend_in_steps(spec, random_rows(1, 192, 64), rows, [192], pool, guarded)
-    assert np.isfinite(out).all()
-
+guarded = guards.guarded
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -1,6 +1,6 @@
 """Activations times a weight matrix, for one token or for many.
 
-8-bit weights meet int16 activations, which costs no quality that can be measured; 4-bit weights,
+8-bit weights meet int16 activations, which costs no quality that can be measured; narrower ones,
 whose own error is far larger, meet int8 ones. An integer *operand* is, for each token, its rounded
 activations and then two floats for each run of columns that share a scale: their step, and their
 sum. Against symmetric weights, the sum is times minus the code for zero.
@@ -138,7 +138,7 @@ def _write_operand(name: str, source: Pointer, operand: Pointer, columns: Value)
         if not encoding.group:
             operand.store(run * size, row[0])
             return
-        element, top = _OPERANDS[encoding.bits]
+        element, top = _OPERANDS[encoding.slot_bits]
         step = row_peak(row) * (1 / top)
         rounded = [(x * step.reciprocal()).rounded() for x in row]
         # One mask takes a word's even codes and one its odd ones, so order activations likewise.
@@ -301,16 +301,21 @@ def _integer_products(
 
 def _run_products(encoding: Encoding, codes: Pointer, cells: _Cells, run: Value) -> list[Value]:
     """For each cell, the integer dot products over the columns that share a scale."""
-    bits, lines = encoding.bits, encoding.run // encoding.per_word
+    bits, lines = encoding.slot_bits, encoding.run // encoding.per_word
     parts = 1 if bits == 16 else 2  # of a word, each of which meets an operand word
     chains = parts if cells.is_lone and WIDE else 1
     mask = {4: 0x0F0F0F0F, 8: 0x00FF00FF, 16: -1}[bits]
     dot = dot_small_bytes if bits == 4 else dot_words
+    highs = [cells.read_line(codes + (lines + bit) * BLOCK) for bit in range(encoding.high_bits)]
 
     def add_line(first: int, line: Value, sums: list[Value]) -> list[Value]:
         words = cells.read_line(codes + (line + first) * BLOCK)
         for part in range(parts):
             levels = [(word >> part * bits) & mask for word in words]
+            for bit, high in enumerate(highs):
+                shift = line.convert("trunc", I32) + (first + 4 * part)
+                extra = [(word >> shift & 0x01010101) << 4 + bit for word in high]
+                levels = [x | y for x, y in zip(levels, extra, strict=True)]
             if encoding.kind == "m4":
                 levels = [look_up_bytes(MXFP4_LEVELS, level) for level in levels]
             for cell, (operand, half) in enumerate(cells):
@@ -319,8 +324,9 @@ def _run_products(encoding: Encoding, codes: Pointer, cells: _Cells, run: Value)
                 sums[at] = dot(sums[at], levels[half], x)
         return sums
 
-    # As many lines as a narrow sum can take: each adds 4 products, of up to 15 or 24 times 127.
-    span = (2 if encoding.kind == "m4" else 4) if bits == 4 and NARROW_SUMS else lines
+    # As many lines as a narrow sum can take: each adds 4 products of a level and up to 127.
+    top = max(MXFP4_LEVELS) if encoding.kind == "m4" else 2**encoding.bits - 1
+    span = 2**15 // (4 * 127 * top) if bits == 4 and NARROW_SUMS else lines
     spans = [
         loop(span, partial(add_line, first), [zeros(I32)] * (len(cells) * chains))
         for first in range(0, lines, span)

@@ -11,6 +11,9 @@ or 64 columns starts with one more line: 32 float16 scales, then 32 float16 bias
 In a *symmetric* matrix the bias is a fixed multiple of the scale, and is not stored. Its groups are
 of 64 columns, and their first line holds the scales of each half. So are Q8_0 (`s8`), Q4_0 (`s4`)
 and mxfp4 (`m4`), whose codes stand for the entries of a table.
+
+Codes of 5 or 6 bits come in groups of 32: four lines of their low nibbles, then a line for each
+higher bit. In that, bit i of a nibble belongs to the same nibble of line i.
 """
 
 from dataclasses import dataclass
@@ -51,7 +54,7 @@ MXFP4_LEVELS = [12 + sign * x for sign in (1, -1) for x in (0, 1, 2, 3, 4, 6, 8,
 class Encoding(NamedTuple):
     """How weights are stored. Kernels are specialised by its `name`."""
 
-    kind: str  # f32, f16, bf16, q8, q4, s8, s4 or m4
+    kind: str  # f32, f16, bf16, q8, q6, q5, q4, s8, s4 or m4
     group: int = 0  # columns after each line of scales, in a quantized matrix
 
     @classmethod
@@ -78,16 +81,25 @@ class Encoding(NamedTuple):
         return self.group // 2 if self.zero else self.group
 
     @property
+    def high_bits(self) -> int:
+        """Of a code, beyond its nibble."""
+        return self.bits - 4 if self.bits in (5, 6) else 0
+
+    @property
+    def slot_bits(self) -> int:
+        return self.bits - self.high_bits
+
+    @property
     def per_word(self) -> int:
-        return 32 // self.bits
+        return 32 // self.slot_bits
 
     @property
     def group_lines(self) -> int:
         """The lines of codes in a quantized group."""
-        return self.group // self.per_word
+        return self.group * self.bits // 32
 
     def block_lines(self, columns: Int) -> Int:
-        lines = columns >> (self.per_word.bit_length() - 1)
+        lines = columns * self.bits >> 5
         return lines + (columns >> (self.group.bit_length() - 1)) if self.group else lines
 
 
@@ -103,7 +115,7 @@ class Matrix:
 class Stored:
     """A matrix as MLX holds it. One that has no experts has a first axis of 1."""
 
-    words: NDArray[np.uint32]  # (experts, rows, columns / per_word)
+    words: NDArray[np.uint32]  # (experts, rows, columns * bits / 32), a stream of bits for each row
     encoding: Encoding
     scales: NDArray[np.float16] | None = None  # (experts, rows, groups)
     biases: NDArray[np.float16] | None = None  # or, if it is symmetric, the second halves' scales
@@ -111,15 +123,15 @@ class Stored:
 
 
 def repack(pool: Pool, parts: list[Stored], encoding: Encoding) -> Matrix:
-    """One matrix from the rows of `parts`, which are quantized if `encoding` differs from theirs.
+    """One matrix from the rows of `parts`, which are quantized or widened to `encoding`.
 
     Each part starts a new block.
     """
-    if encoding == parts[0].encoding and encoding.group == 32 and all(map(_is_symmetric, parts)):
+    could_be = encoding in (("q4", 32), ("q8", 32))
+    if could_be and all(part.encoding == encoding and _is_symmetric(part) for part in parts):
         encoding = Encoding(f"s{encoding.bits}", 64)
         parts = [symmetric(p.words, encoding, np.asarray(p.scales), p.bias) for p in parts]
-    source, (experts, _, row_words) = parts[0].encoding, parts[0].words.shape
-    columns = row_words * source.per_word
+    experts, columns = len(parts[0].words), parts[0].words.shape[2] * 32 // parts[0].encoding.bits
     *starts, blocks = accumulate((-(-p.words.shape[1] // BLOCK) for p in parts), initial=0)
     words = allocate((experts, blocks, encoding.block_lines(columns), BLOCK), np.uint32)
     bias = np.zeros((experts, blocks * BLOCK), np.float32)
@@ -130,7 +142,7 @@ def repack(pool: Pool, parts: list[Stored], encoding: Encoding) -> Matrix:
         arguments = _RepackArguments._make(
             (*addresses, experts, -(-rows // BLOCK), blocks, columns)
         )
-        program = Program([(_repack_task(source.name, encoding.name), arguments)])
+        program = Program([(_repack_task(part.encoding.name, encoding.name), arguments)])
         program.tasks[:] = 4 * pool.threads
         pool.run(program)
         if part.bias is not None:
@@ -210,7 +222,7 @@ def _repack_rows(
 ) -> None:
     """Transpose 16 rows into their lanes, 4 words at a time."""
     old, new, columns = Encoding.named(source_name), Encoding.named(target_name), a.columns
-    row_words, first_row = columns / old.per_word, block * BLOCK + half * LANES
+    row_words, first_row = columns * old.bits / 32, block * BLOCK + half * LANES
     rows = Pointer(a.words, I32) + first_row * row_words
     lines = Pointer(a.target, I32) + place * new.block_lines(columns) * BLOCK
 
@@ -225,16 +237,19 @@ def _repack_rows(
         return
     with each(columns / new.group) as group:
         header = lines + group * ((1 + new.group_lines) * BLOCK)
-        first = group * (new.group // old.per_word)
-        words = [w for at in range(0, new.group // old.per_word, 4) for w in read_lines(first + at)]
-        if old != new:
-            weights = [column for line in words for column in float_columns(line, old.kind)]
-            words = _quantize(weights, new, header.of(I16) + half * LANES)
+        count, halves = new.group * old.bits // 32, header.of(I16) + half * LANES
+        if count % 4:
+            words = [(rows + (group * count + i)).strided(row_words) for i in range(count)]
         else:
-            for at, side in (0, a.scales), (BLOCK, a.biases):
-                groups = columns / new.group
-                column = Pointer(side, I16) + (first_row * groups + group)
-                header.of(I16).store(at + half * LANES, column.strided(groups))
+            words = [w for at in range(0, count, 4) for w in read_lines(group * count + at)]
+        if not old.group:
+            weights = [column for line in words for column in float_columns(line, old.kind)]
+            words = _packed(_quantize(weights, new, halves), new)
+        elif old.bits not in (4, 8):
+            words = _packed([_code(words, i * old.bits, old.bits) for i in range(new.group)], new)
+        for at, side in ((0, a.scales), (BLOCK, a.biases)) if old.group else ():
+            groups = columns / new.group
+            halves.store(at, (Pointer(side, I16) + (first_row * groups + group)).strided(groups))
         for line, codes in enumerate(words, start=1):
             header.store(half * LANES + line * BLOCK, codes)
 
@@ -247,12 +262,23 @@ def _quantize(weights: list[Value], encoding: Encoding, header: Pointer) -> list
     header.store(0, scale)
     header.store(BLOCK, bias)
     per_step, low = from_half(scale).max(TINY).reciprocal(), from_half(bias)
-    words = [zeros(I32)] * encoding.group_lines
-    for column, weight in enumerate(weights):
+    return [((weight - low) * per_step).max(0.0).min(float(top)).rounded() for weight in weights]
+
+
+def _code(stream: list[Value], start: int, bits: int) -> Value:
+    word, shift = divmod(start, 32)
+    rest = stream[word + 1] << 32 - shift if shift + bits > 32 else 0
+    return (stream[word] >> shift | rest) & (2**bits - 1)
+
+
+def _packed(codes: list[Value], encoding: Encoding) -> list[Value]:
+    lines, size = [zeros(I32)] * encoding.group_lines, encoding.slot_bits
+    for column, code in enumerate(codes):
         line, slot = divmod(column, encoding.per_word)
-        code = ((weight - low) * per_step).max(0.0).min(float(top)).rounded()
-        words[line] = words[line] | (code << slot * encoding.bits)
-    return words
+        lines[line] |= (code & (2**size - 1)) << slot * size
+        for bit in range(encoding.high_bits):
+            lines[4 + bit] |= (code >> size + bit & 1) << slot * size + line
+    return lines
 
 
 @emitter
@@ -270,9 +296,13 @@ def _read_row(name: str, words: Pointer, columns: Value, row: Value, out: Pointe
     with each(columns / encoding.group) as group:
         header = lines + group * ((1 + encoding.group_lines) * BLOCK)
         scale, bias = (from_half(header.of(I16).scalar(lane + at)) for at in (0, BLOCK))
-        with each(encoding.group_lines) as line:
+        with each(encoding.group // encoding.per_word) as line:
             word = header.scalar((line + 1) * BLOCK + lane).splat(encoding.per_word)
-            codes = (word >> constant(range(0, 32, encoding.bits), I32)) & (2**encoding.bits - 1)
+            shifts = constant(range(0, 32, encoding.slot_bits), I32)
+            codes = (word >> shifts) & (2**encoding.slot_bits - 1)
+            for bit in range(encoding.high_bits):
+                high = header.scalar(lane + (5 + bit) * BLOCK) >> line.convert("trunc", I32)
+                codes |= (high.splat(8) >> shifts & 1) << 4 + bit
             column = group * encoding.group + line * encoding.per_word
             if encoding.kind == "m4":
                 codes = gather(MXFP4_LEVELS, codes).rounded()

@@ -71,6 +71,9 @@ class SequenceCache(Generic[Layer]):
         self.for_model: list[Any] = [layer.for_model for layer in layers]
         self._parts: list[LayerCache] = [*layers, mtp] if mtp else [*layers]
 
+    def __copy__(self) -> Self:
+        return type(self)(list(map(copy.copy, self.layers)), copy.copy(self.mtp))
+
     @property
     def offset(self) -> int:
         return max((layer.offset for layer in self.layers), default=0)
@@ -110,7 +113,7 @@ class SequenceCache(Generic[Layer]):
         """As it was `back` tokens ago. That is at most a step, which a trim undoes in offsets."""
         if not back:
             return [part.snapshot() for part in self._parts]
-        earlier = SequenceCache([copy.copy(part) for part in self._parts])
+        earlier = copy.copy(self)
         earlier.trim(back)
         return earlier.snapshot()
 

@@ -66,9 +66,9 @@ def _known_obstacle(files: ModelFiles, model: nn.Module, method: str, nodes: int
 
 def _trace_part(model: nn.Module, method: str, group: "_StandInGroup", bits: int | None) -> Part:
     part, without_group = copy.deepcopy(model), _mlx_without_group(group.size())
-    attention_hook.rebind(part, "mx", without_group)
+    attention_hook.rebind(part, mx=without_group)
     cut(part, method, cast(mx.distributed.Group, group), bits)
-    attention_hook.rebind(part, "mx", without_group)  # the layers that the cut has made
+    attention_hook.rebind(part, mx=without_group)  # the layers that the cut has made
     return Part(examine(part), quantization.weight_bytes(part))
 
 

@@ -8,6 +8,7 @@ name is ours, on a subclass that only this model's modules are given.
 from collections.abc import Hashable, Mapping
 from functools import cache
 from types import FunctionType
+from typing import cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -19,7 +20,7 @@ from ...kv_cache.mlx_layer import PackedKV, UnsupportedAttentionError
 
 def install(model: nn.Module) -> None:
     """The model still works with mlx-lm's own caches afterwards."""
-    rebind(model, "scaled_dot_product_attention", attend)
+    rebind(model, scaled_dot_product_attention=attend)
 
 
 def attend(
@@ -43,10 +44,11 @@ def attend(
     return keys.kernels.attend(keys.window, queries, scale, sinks)
 
 
-def rebind(model: nn.Module, name: str, replacement: Hashable) -> None:
-    """The global `name` is `replacement` in the model's methods, and in helpers that they call."""
+def rebind(model: nn.Module, **replacements: Hashable) -> None:
+    """Replaces these globals in the model's methods, and in helpers that they call."""
     for module in model.modules():
-        module.__class__ = _rebound_class(type(module), name, replacement)  # type: ignore[arg-type]
+        for name, replacement in replacements.items():
+            module.__class__ = _rebound_class(cast(type, type(module)), name, replacement)
 
 
 @cache

@@ -31,7 +31,8 @@ def describe(module: nn.Module) -> Weight:
     if "scales" not in module:
         encoding, multiple = f"{_FLOAT_KINDS[module.weight.dtype]} 0", 16
     elif module.mode == "affine":
-        encoding, multiple = f"q{4 if module.bits <= 4 else 8} {min(module.group_size, 64)}", 32
+        group = 32 if module.bits in (5, 6) else min(module.group_size, 64)
+        encoding, multiple = f"q{max(module.bits, 4)} {group}", 32
     elif module.mode == "mxfp4":
         encoding, multiple = "m4 64", 64
     else:

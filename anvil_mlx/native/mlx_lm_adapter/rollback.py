@@ -51,7 +51,7 @@ def why_no_rollback(model: nn.Module, structure: ModelStructure) -> str | None:
 
 def install(model: nn.Module) -> None:
     for layer in _gated_delta_layers(model):
-        attention_hook.rebind(layer, "gated_delta_update", _recorded_update)
+        attention_hook.rebind(layer, gated_delta_update=_recorded_update)
         layer.conv1d.__class__ = _tapped(layer.conv1d.__class__, "convolution_inputs")
 
 

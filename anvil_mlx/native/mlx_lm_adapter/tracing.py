@@ -21,7 +21,7 @@ from ...cpu_compiler.graph import Graph, Node, UnsupportedError, Weight
 from ...cpu_compiler.patterns import Rewriter
 from ...kv_cache.cpu_layers import RecurrentSpec, RowSpec, StateSpec
 from . import attention_hook
-from .checkpoint import BAD_CONFIG, gist
+from .checkpoint import BAD_CONFIG
 from .matrices import describe, standing_in
 
 _MOST_CONSTANTS = 2**24  # in one array that is no known kind of matrix
@@ -202,11 +202,10 @@ def trace(
     try:
         with standing_in(roots, weights, lambda op, w, xs, shape: tracer.mark(op, shape, xs, w)):
             for root in roots:
-                for name, stand_in in _STAND_INS.items():
-                    attention_hook.rebind(root, name, stand_in)
+                attention_hook.rebind(root, **_STAND_INS)
             mx.export_function(events.append, traced, tracer.token, tracer.position, *more_inputs)
     except BAD_CONFIG as error:
-        raise UnsupportedError(f"its pass is more than a graph ({gist(error)[:80]})") from error
+        raise UnsupportedError("its Python depends on values or on the cache's layout") from error
     finally:
         _tracer.reset(reset)
     rewriter = Rewriter(tracer.states, as_weight)

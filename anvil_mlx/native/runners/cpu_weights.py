@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from ...cpu_compiler.graph import Weight
 from ...cpu_kernels.pool import Pool
 from ...cpu_kernels.weights import Encoding, Matrix, Stored, repack, symmetric
-from ...kernels.affine import pack_codes, unpack_codes
 from ..mlx_lm_adapter.quantization import quantization
 
 # Half of each E8M0 scale, since the kernels' levels are twice mxfp4's values.
@@ -48,12 +47,18 @@ def take_matrices(
 
 
 def size_change(modules: Mapping[Weight, nn.Module]) -> int:
-    """What the weights grow by, where the kernels lack their width or their type of scale."""
+    """What quantized weights grow by in the kernels' encodings. Symmetric ones take less."""
     total = 0
     for weight, module in modules.items():
         if (encoding := Encoding.named(weight.encoding)).group:
-            total += module.weight.nbytes * (encoding.bits - module.bits) // module.bits
-            total += module.scales.nbytes if encoding.kind == "m4" else 0
+            count = weight.experts * weight.rows * weight.columns
+            sides = module.scales.nbytes * (1 if encoding.zero else 2)
+            total += (
+                count * encoding.bits // 8
+                + count * 4 // encoding.group
+                - module.weight.nbytes
+                - sides
+            )
     return total
 
 
@@ -67,15 +72,12 @@ def _stored(module: nn.Module, weight: Weight) -> Stored:
         return symmetric(
             words, encoding, _MXFP4_SCALES[_bytes_of(module.scales)].reshape(shape), bias
         )
-    if module.bits != encoding.bits:
-        rows = words.reshape(-1, words.shape[-1])
-        words = pack_codes(unpack_codes(rows, module.bits), encoding.bits).reshape(shape)
     halves = (
         _bytes_of(x.astype(mx.float16)).view(np.float16) for x in (module.scales, module.biases)
     )
     splits = module.group_size // encoding.group
     scales, biases = ((x.repeat(splits) if splits > 1 else x).reshape(shape) for x in halves)
-    return Stored(words, encoding, scales, biases, bias)
+    return Stored(words, Encoding(f"q{module.bits}", encoding.group), scales, biases, bias)
 
 
 def _bytes_of(array: mx.array) -> NDArray[np.uint8]:
