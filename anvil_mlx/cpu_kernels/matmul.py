@@ -272,31 +272,28 @@ def _float_products(
 def _integer_products(
     encoding: Encoding, weights: Pointer, cells: _Cells, columns: Value, upcoming: Pointer
 ) -> list[Value]:
-    runs = encoding.group // encoding.run
-
-    def add_group(group: Value, totals: list[Value]) -> list[Value]:
+    def add_run(run: Value, totals: list[Value]) -> list[Value]:
+        group, second = (run >> 1, run & 1) if encoding.zero else (run, run.like(0))
         header = weights + group * ((1 + encoding.group_lines) * BLOCK)
-        floats = cells.read_line(header.of(F32))
         if encoding.bits == 16:
             words = encoding.group_lines * BLOCK // _FETCHING_TILES
             for offset in range(0, words, LANES):
                 upcoming.prefetch(group * words + offset)
-        for run in range(runs):
-            number, lines = group * runs + run, encoding.group_lines // runs
-            sums = _run_products(encoding, header + (1 + run * lines) * BLOCK, cells, number)
-            headers = [group_header(header, half) for half in cells.halves]
-            for cell, (operand, half) in enumerate(cells):
-                step, total = map((_run_sums(operand, columns) + number * 2).scalar, (0, 1))
-                x, (scale, bias) = sums[cell].to_float(), headers[half]
-                if encoding.bits == 16:
-                    totals[cell] = (x * step).fma(floats[half], totals[cell])
-                elif encoding.zero:
-                    totals[cell] = x.fma(step, total).fma(headers[half][run], totals[cell])
-                else:
-                    totals[cell] = bias.fma(total, (x * step).fma(scale, totals[cell]))
+        codes = header + (second * (encoding.group_lines // 2) + 1) * BLOCK
+        sums, floats = _run_products(encoding, codes, cells, run), cells.read_line(header.of(F32))
+        headers = [group_header(header + second * LANES, half) for half in cells.halves]
+        for cell, (operand, half) in enumerate(cells):
+            step, total = map((_run_sums(operand, columns) + run * 2).scalar, (0, 1))
+            x, (scale, bias) = sums[cell].to_float(), headers[half]
+            if encoding.bits == 16:
+                totals[cell] = (x * step).fma(floats[half], totals[cell])
+            elif encoding.zero:
+                totals[cell] = x.fma(step, total).fma(scale, totals[cell])
+            else:
+                totals[cell] = bias.fma(total, (x * step).fma(scale, totals[cell]))
         return totals
 
-    return loop(columns / encoding.group, add_group, [zeros()] * len(cells))
+    return loop(columns / encoding.run, add_run, [zeros()] * len(cells))
 
 
 def _run_products(encoding: Encoding, codes: Pointer, cells: _Cells, run: Value) -> list[Value]:
