@@ -56,6 +56,9 @@ def choose(files: ModelFiles | None, options: ModelOptions) -> Route:
         return Route("llama.cpp", obstacle, builds.find(None))
     if metal_working_set():
         return Route("native", "Apple Silicon")
+    slow = None if native_asked or not gguf else _cpu_obstacle(gguf)
+    if slow and (build := builds.find(None)):
+        return Route("llama.cpp", f"the CPU kernels cannot run it: {slow}", build)
     if native_asked or not (gpus := devices.detect()):
         return Route("native", "asked for" if native_asked else "no GPU was found")
     if gguf and (build := builds.find(None)) and build.devices:
@@ -104,6 +107,18 @@ def open_llama_cpp(
             f"{builds.how_to_get_one()}"
         )
     return open_fallback(files, route.build, options, route.reason, slots)
+
+
+def _cpu_obstacle(gguf: GgufModel) -> str | None:
+    """The kernels run every architecture that is read natively, unless its sizes are odd."""
+    if not find_spec("numba"):
+        return "numba is not installed"
+    if any(size % 16 for key, size in gguf.native_config.items() if key.endswith("head_dim")):
+        return "its head size is no multiple of 16"
+    matrices = (t for t in gguf.tensors.values() if len(t.shape) > 1 and "conv1d" not in t.name)
+    if any(t.shape[-1] % (64 if t.type_name == "MXFP4" else 16) for t in matrices):
+        return "its layers have odd sizes"
+    return None
 
 
 def _native_obstacle(gguf: GgufModel | None) -> str | None:

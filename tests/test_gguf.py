@@ -157,3 +157,11 @@ def test_what_the_native_engine_cannot_read_goes_to_llama_cpp(tiny, tmp_path, ch
     assert route.engine == "llama.cpp" and cause in route.reason
     with pytest.raises(AnvilError, match=cause):
         load(path, engine="native")
+
+
+@pytest.mark.skipif(mx.metal.is_available(), reason="Metal runs any size")
+def test_what_the_cpu_kernels_cannot_run_goes_to_llama_cpp(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(routing.builds, "find", lambda *_: routing.builds.Build(None, []))
+    for head_dim, engine in (24, "llama.cpp"), (32, "native"):
+        path = ggufs.write(tiny(head_dim=head_dim), tmp_path / f"{head_dim}.gguf")
+        assert routing.choose(GgufModel(path), ModelOptions()).engine == engine

@@ -7,14 +7,17 @@ import threading
 from pathlib import Path
 
 import huggingface_hub as hf
+import mlx.core as mx
 import pytest
 from huggingface_hub import constants
 
 from anvil_mlx import AnvilError
 from anvil_mlx.store import catalog, registry
+from anvil_tui.commands import models
 
 REPO = "acme/Tiny-Chat"
 STAGES = "api/models", "/tree/", "config.json", "model.safetensors"
+WEIGHTS = "model.safetensors"
 
 
 @pytest.fixture
@@ -189,3 +192,14 @@ def test_a_model_runs_where_anvil_home_cannot_be_written(hub, anvil_home):
     hub.requests.clear()
     assert catalog.resolve(REPO) == fetched
     assert (fetched.name, hub.requests) == ("", [])
+
+
+@pytest.mark.skipif(mx.metal.is_available(), reason="every model is quick on Metal")
+def test_a_model_that_will_be_slow_is_announced_before_its_weights_come(hub, tiny, monkeypatch):
+    said = []
+    monkeypatch.setattr(models, "say", lambda text, _: said.append((text, hub.downloads(WEIGHTS))))
+    hub.publish("acme/Slow", tiny("gemma2"))
+    models.pull("hf:acme/Slow")
+    assert "very slow" in said[0][0] and said[0][1] == 0
+    models.pull(f"hf:{REPO}")
+    assert sum("very slow" in text for text, _ in said) == 1

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -85,7 +85,9 @@ def metadata(model: str, flags: Mapping[str, object] | None = None) -> Metadata:
     return Metadata(entry.files, entry.options)
 
 
-def pull(model: str, name: str | None = None) -> Entry:
+def pull(
+    model: str, name: str | None = None, preview: Callable[[Path], None] | None = None
+) -> Entry:
     """Download a repository, or mend and update a registered model that came from one."""
     from .hub import ownership, repos
 
@@ -98,7 +100,7 @@ def pull(model: str, name: str | None = None) -> Entry:
     if old and old.downloaded and (snapshot := cache.snapshot_of(Path(old.path))):
         with ownership.editing(snapshot.parents[1]) as record:  # the entry may move on from these
             record.adopt(old)
-    path = repos.download(*source)
+    path = repos.download(*source, preview=preview)
     open_files(path).check()
     return registry.register(Entry(name, str(path), str(source)))
 

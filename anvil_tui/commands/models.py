@@ -1,10 +1,12 @@
 """pull, add, list, show and rm."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from anvil_mlx.errors import AnvilError
 from anvil_mlx.store import catalog, registry
 from anvil_mlx.store.registry import Entry
 from anvil_mlx.units import format_bytes
@@ -21,7 +23,7 @@ def pull(
     as_json: AsJson = False,
 ) -> None:
     """Download a model from Hugging Face, and register it."""
-    _report_ready(catalog.pull(repository, name), as_json)
+    _report_ready(catalog.pull(repository, name, _warn_if_slow), as_json)
 
 
 def add(path: Path, name: NewName = None, as_json: AsJson = False) -> None:
@@ -85,6 +87,15 @@ def _summary(entry: Entry) -> dict[str, object]:
 def _size(entry: Entry) -> str:
     size = entry.files.disk_bytes
     return format_bytes(size) if size else "missing"
+
+
+def _warn_if_slow(folder: Path) -> None:
+    from anvil_mlx.api.fitting import SLOW, fit
+
+    with suppress(AnvilError):  # what is wrong with it is told once it is whole
+        for note in fit(folder, draft="off").notes:
+            if note.startswith(SLOW):
+                say(note, "yellow")
 
 
 def _report_ready(entry: Entry, as_json: bool) -> None:

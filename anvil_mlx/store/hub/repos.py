@@ -1,6 +1,7 @@
 """Models on the Hugging Face hub: which of their files Anvil needs, and where those are."""
 
 import io
+from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -51,11 +52,22 @@ def cached(repo: str, quant: str | None = None, revision: str | None = None) -> 
     return path if whole and (is_gguf(path) or any(path.glob("tokenizer*"))) else None
 
 
-def download(repo: str, quant: str | None = None, revision: str | None = None) -> Path:
-    """Fetch what is missing or damaged, and check every file against the hub's checksum."""
-    files = _listing(repo, quant, revision)
-    source = str(Source(repo, quant))
-    downloader = Downloader(files, f"{source}@{revision}" if revision else source)
+def download(
+    repo: str,
+    quant: str | None = None,
+    revision: str | None = None,
+    preview: Callable[[Path], None] | None = None,
+) -> Path:
+    """Fetch what is missing or damaged, and check every file against the hub's checksum.
+
+    `preview` is shown a model's folder once its config is there, before its weights are fetched.
+    """
+    files, source = _listing(repo, quant, revision), str(Source(repo, quant))
+    source = f"{source}@{revision}" if revision else source
+    downloader = Downloader(files, source)
+    if preview and (config := [file for file in files if file.name == "config.json"]):
+        Downloader(config, source).fetch()
+        preview(downloader.snapshot)
     downloader.fetch()
     downloader.finish(revision or "main")
     return _model_path(downloader.snapshot, [file.name for file in files])
