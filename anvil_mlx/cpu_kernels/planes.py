@@ -3,7 +3,8 @@
 A plane is first unpacked into a *matrix* that stays in the L1 cache while every query row of the
 tile uses it. Up to 5 bits, levels and rows are rounded to bytes and meet in integer dot products,
 four to a lane. That adds about 1% of noise to codes that have 5% or more, and about 2% where an
-unsigned byte has only 7 bits (AVX2, NEON). Finer types use floats.
+unsigned byte has only 7 bits (AVX2, NEON). At 6 and 8 bits they are int16s, two to a lane, which
+adds about 0.1%. Float16 planes use floats.
 """
 
 from collections.abc import Sequence
@@ -13,19 +14,34 @@ import numpy as np
 
 from ..turboquant.layout import UNIFORM_STEP, Plane
 from ..turboquant.packing import RUN, each_slot, full_words, slot_bits, slot_shifts
+from . import word_levels
 from .maths import TINY, row_max, row_peak, row_sum, store_row
-from .target import UNSIGNED_MAX, dot_bytes, from_half, look_up_bytes, look_up_floats
+from .target import (
+    TARGET,
+    UNSIGNED_MAX,
+    dot_bytes,
+    dot_words,
+    from_half,
+    look_up_bytes,
+    look_up_floats,
+)
 from .vector import F32, I8, I16, I32, LANES, Pointer, Value, constant, each, loop, zeros
 
 _CHUNK = 4  # vectors of lanes whose sums are in registers at once
+# A row of int16s whose magnitudes add up to this overflows no int32, with 2% to spare for rounding.
+_WORD_ROW_SUM = 0.98 * 2**31 / word_levels.PEAK
 
 
-def is_integer(plane: Plane) -> bool:
-    return plane.bits <= 5
+def _per_word(plane: Plane) -> int:
+    """The levels in a word of the matrix: bytes, int16s or a float."""
+    if plane.bits <= 5:
+        return 4
+    # With no byte shuffle, loading a float for each code is the quicker look-up.
+    return 1 if plane.is_float or (TARGET == "generic" and not plane.is_uniform) else 2
 
 
 def matrix_words(plane: Plane) -> int:
-    return plane.runs * RUN * plane.lanes // (4 if is_integer(plane) else 1)
+    return plane.runs * RUN * plane.lanes // _per_word(plane)
 
 
 def operand_words(plane: Plane) -> int:
@@ -59,7 +75,7 @@ def _byte_levels(plane: Plane) -> tuple[list[int], int, float]:
 
 
 def unpack(plane: Plane, page: Pointer, matrix: Pointer, next_page: Pointer) -> None:
-    """Fill `matrix` as [depth][lane], or [depth / 4][lane][4] bytes, and prefetch `next_page`."""
+    """Fill `matrix` as [depth / n][lane][n], with n levels to a word, and prefetch `next_page`."""
     bits, shifts = plane.bits, slot_shifts(plane.bits)
     with each(plane.runs) as run, each(plane.lanes // LANES) as chunk:
         first = plane.start + run * bits * plane.lanes + chunk * LANES
@@ -67,10 +83,12 @@ def unpack(plane: Plane, page: Pointer, matrix: Pointer, next_page: Pointer) -> 
         for offset in offsets:
             next_page.prefetch(offset)
         words = full_words([page.load(offset) for offset in offsets], bits)
-        if is_integer(plane):
+        if _per_word(plane) == 4:
             mask = 0x0F0F0F0F if slot_bits(bits) == 4 else each_slot(bits, 2**bits - 1)
             quads = [(word >> s) & mask for word in words for s in range(0, 8, slot_bits(bits))]
             lines = [look_up_bytes(_byte_levels(plane)[0], quad) for quad in quads]
+        elif _per_word(plane) == 2:
+            lines = [line for word in words for line in word_levels.look_up(plane, word)]
         else:
             codes = [(word >> shift) & (2**bits - 1) for word in words for shift in shifts]
             lines = [levels_of(plane, code) for code in codes]
@@ -82,16 +100,18 @@ def write_operand(plane: Plane, row: Sequence[Value], operand: Pointer) -> None:
     """Prepare a query for a key plane, or softmax weights for a value plane."""
     row = [*row, *[zeros()] * (plane.runs * RUN // LANES - len(row))]
     extras = operand + plane.runs * RUN
-    if not is_integer(plane):
+    if _per_word(plane) == 1:
         store_row(operand, row)
         return
-    _, offset, level_step = _byte_levels(plane)
-    if plane.lanes_are_tokens:
-        step = row_peak(row) * (1 / 127)
+    peak = row_peak(row) if plane.lanes_are_tokens else row_max(row).max(TINY)
+    if _per_word(plane) == 2:
+        element, offset, level_step = I16, 0, word_levels.step(plane)
+        step = (peak * (1 / 32767)).max(row_sum([x.abs() for x in row]) * (1 / _WORD_ROW_SUM))
     else:
-        step = row_max(row).max(TINY) * (1 / UNSIGNED_MAX)
+        element, (_, offset, level_step) = I8, _byte_levels(plane)
+        step = peak * (1 / (127 if plane.lanes_are_tokens else UNSIGNED_MAX))
     rounded = [(x * step.reciprocal()).rounded() for x in row]
-    store_row(operand.of(I8), [x.convert("trunc", I8) for x in rounded])
+    store_row(operand.of(element), [x.convert("trunc", element) for x in rounded])
     extras.store(0, step * level_step)
     if offset:
         extras.store(1, row_sum(rounded) * -offset)
@@ -102,7 +122,8 @@ def multiply(
 ) -> list[list[Value]]:
     """For each operand, its products with up to `_CHUNK` vectors of lanes, as floats."""
     width = min(_CHUNK, (plane.lanes - first_lane) // LANES)
-    integer, keys = is_integer(plane), plane.lanes_are_tokens
+    per_word, keys = _per_word(plane), plane.lanes_are_tokens
+    integer = per_word > 1
     extras = [operand + plane.runs * RUN for operand in operands]
     matrix = (matrix + first_lane).of(I32 if integer else F32)
 
@@ -111,18 +132,21 @@ def multiply(
         for cell, total in enumerate(sums):
             level = levels[cell % width]
             x = operands[cell // width].of(matrix.element).scalar(line).splat()
-            if integer:
+            if per_word == 4:
                 sums[cell] = dot_bytes(total, *((level, x) if keys else (x, level)))
+            elif per_word == 2:
+                sums[cell] = dot_words(total, level, x)
             else:
                 sums[cell] = level.fma(x, total)
         return sums
 
+    shifted = keys and per_word == 4
     start = [
-        at.of(I32).scalar(1).splat() if integer and keys else constant(0, matrix.element, LANES)
+        at.of(I32).scalar(1).splat() if shifted else constant(0, matrix.element, LANES)
         for at in extras
         for _ in range(width)
     ]
-    sums = loop(plane.depth // (4 if integer else 1), add_line, start)
+    sums = loop(plane.depth // per_word, add_line, start)
     if integer:
         sums = [x.to_float() * extras[cell // width].scalar(0) for cell, x in enumerate(sums)]
     return [sums[i : i + width] for i in range(0, len(sums), width)]

@@ -53,19 +53,25 @@ def dot_bytes(total: Value, unsigned: Value, signed: Value) -> Value:
         return total + widened(dot_small_bytes(total.like(0), unsigned, signed))
     if TARGET == "neon":
         return _in_parts(4, _neon_dot, total, unsigned.view(I8), signed.view(I8))
-    products = unsigned.view(I8).convert("zext", I16) * signed.view(I8).convert("sext", I16)
-    return total + _add_neighbours(_add_neighbours(products).convert("sext", I32))
+    return total + _add_neighbours(dot_byte_pairs(unsigned, signed).convert("sext", I32))
+
+
+def dot_byte_pairs(unsigned: Value, signed: Value) -> Value:
+    """In each int16, the products of its two unsigned and two signed bytes, which must fit."""
+    a, b = unsigned.view(I8), signed.view(I8)
+    if TARGET == "avx512":
+        return call("llvm.x86.avx512.pmaddubs.w.512", ir.VectorType(I16, 32), a, b)
+    if TARGET == "avx2":
+        half = ir.VectorType(I16, 16)
+        return _in_parts(2, lambda x, y: call("llvm.x86.avx2.pmadd.ub.sw", half, x, y), a, b)
+    return _add_neighbours(a.convert("zext", I16) * b.convert("sext", I16))
 
 
 def dot_small_bytes(total: Value, unsigned: Value, signed: Value) -> Value:
     """`dot_bytes`, to a total that must be `widened` before half a lane's share passes 16 bits."""
     if not NARROW_SUMS:
         return dot_bytes(total, unsigned, signed)
-
-    def multiply(x: Value, y: Value) -> Value:
-        return call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), x, y)
-
-    return (total.view(I16) + _in_parts(2, multiply, unsigned.view(I8), signed.view(I8))).view(I32)
+    return (total.view(I16) + dot_byte_pairs(unsigned, signed)).view(I32)
 
 
 def widened(total: Value) -> Value:

@@ -68,6 +68,7 @@ class Value:
     __truediv__ = _operator("sdiv", "fdiv")
     __and__ = _operator("and_")
     __or__ = _operator("or_")
+    __xor__ = _operator("xor")
     __lshift__ = _operator("shl")
     __rshift__ = _operator("lshr")
 
