@@ -49,8 +49,10 @@ class _Scratch:
     def __init__(self, page_format: PageFormat) -> None:
         self.format, dim = page_format, page_format.dim
         self.planes = (*page_format.keys.planes, *page_format.values.planes)
-        *matrices, self.rows = accumulate(map(planes.matrix_words, self.planes), initial=0)
-        self.matrix = dict(zip(self.planes, matrices, strict=True))
+        *matrices, end = accumulate(map(planes.matrix_words, page_format.keys.planes), initial=0)
+        # A page's values are unpacked over its keys, so that the L1 cache need hold only one side.
+        self.matrix = dict(zip(self.planes, (*matrices, 0), strict=True))
+        self.rows = max(end, planes.matrix_words(self.planes[-1]))
         sizes = [LANES, dim, LANES + PAGE + TAIL, dim, dim, *map(planes.operand_words, self.planes)]
         _, self.query, self.scores, self.exact_sum, self.packed_sum, *operands, self.row_words = (
             accumulate(sizes, initial=0)
