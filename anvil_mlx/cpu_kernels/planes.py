@@ -76,24 +76,29 @@ def _byte_levels(plane: Plane) -> tuple[list[int], int, float]:
 
 def unpack(plane: Plane, page: Pointer, matrix: Pointer, next_page: Pointer) -> None:
     """Fill `matrix` as [depth / n][lane][n], with n levels to a word, and prefetch `next_page`."""
-    bits, shifts = plane.bits, slot_shifts(plane.bits)
+    bits = plane.bits
     with each(plane.runs) as run, each(plane.lanes // LANES) as chunk:
         first = plane.start + run * bits * plane.lanes + chunk * LANES
         offsets = [first + i * plane.lanes for i in range(bits)]
         for offset in offsets:
             next_page.prefetch(offset)
-        words = full_words([page.load(offset) for offset in offsets], bits)
-        if _per_word(plane) == 4:
-            mask = 0x0F0F0F0F if slot_bits(bits) == 4 else each_slot(bits, 2**bits - 1)
-            quads = [(word >> s) & mask for word in words for s in range(0, 8, slot_bits(bits))]
-            lines = [look_up_bytes(_byte_levels(plane)[0], quad) for quad in quads]
-        elif _per_word(plane) == 2:
-            lines = [line for word in words for line in word_levels.look_up(plane, word)]
-        else:
-            codes = [(word >> shift) & (2**bits - 1) for word in words for shift in shifts]
-            lines = [levels_of(plane, code) for code in codes]
-        for index, line in enumerate(lines):
-            matrix.store((run * len(lines) + index) * plane.lanes + chunk * LANES, line)
+        for i, word in enumerate(full_words([page.load(offset) for offset in offsets], bits)):
+            lines = _lines_of(plane, word)
+            for index, line in enumerate(lines, i * len(lines)):
+                depth = run * (RUN // _per_word(plane)) + index
+                matrix.store(depth * plane.lanes + chunk * LANES, line)
+
+
+def _lines_of(plane: Plane, word: Value) -> list[Value]:
+    """The lines of the matrix that a full word of each lane holds."""
+    bits = plane.bits
+    if _per_word(plane) == 4:
+        mask = 0x0F0F0F0F if slot_bits(bits) == 4 else each_slot(bits, 2**bits - 1)
+        quads = [(word >> shift) & mask for shift in range(0, 8, slot_bits(bits))]
+        return [look_up_bytes(_byte_levels(plane)[0], quad) for quad in quads]
+    if _per_word(plane) == 2:
+        return word_levels.look_up(plane, word)
+    return [levels_of(plane, (word >> shift) & (2**bits - 1)) for shift in slot_shifts(bits)]
 
 
 def write_operand(plane: Plane, row: Sequence[Value], operand: Pointer) -> None:
