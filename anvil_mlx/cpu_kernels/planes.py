@@ -82,8 +82,9 @@ def unpack(plane: Plane, page: Pointer, matrix: Pointer, next_page: Pointer) -> 
         offsets = [first + i * plane.lanes for i in range(bits)]
         for offset in offsets:
             next_page.prefetch(offset)
-        for i, word in enumerate(full_words([page.load(offset) for offset in offsets], bits)):
-            lines = _lines_of(plane, word)
+        for i in range(slot_bits(bits)):
+            # Loading words where they are used leaves the registers to the look-up's tables.
+            lines = _lines_of(plane, full_words([page.load(at) for at in offsets], bits)[i])
             for index, line in enumerate(lines, i * len(lines)):
                 depth = run * (RUN // _per_word(plane)) + index
                 matrix.store(depth * plane.lanes + chunk * LANES, line)

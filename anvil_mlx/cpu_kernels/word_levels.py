@@ -3,7 +3,7 @@
 A Lloyd-Max table is symmetric, so a code is a sign and a *rank*, its distance from the nearer end.
 Byte shuffles look up turbo6's 32 magnitudes whole. turbo8's 128 are cut into 16 straight pieces:
 
-    magnitude = slope[piece] * (offset[piece] - rank + bend[min(rank, 15)]) + base[piece]
+    magnitude = slope[piece] * (offset[piece] - rank + bend[min(rank, 15)]) + base[piece] * 61
 
 `bend` follows the outermost levels, which lie on no line. The fit's error is about 0.1% of a
 typical level, where the codes themselves lose 0.6%.
@@ -21,6 +21,7 @@ from .vector import I8, I16, I32, Value
 
 PEAK = 8000  # the largest magnitude, to within the fit's error
 _ENTRIES = 16  # in the table of a byte shuffle
+_BASE_UNIT = 61  # a prime, so that some offset and base reach any height at any slope
 
 
 class _Pieces(NamedTuple):
@@ -63,7 +64,7 @@ def _from_pieces(plane: Plane, rank: Value, upper: Value) -> list[Value]:
     pieces, piece = _fit(plane), (rank.view(I32) >> 3) & 0x0F0F0F0F
     slope, base, offset = (look_up_bytes(table, piece).view(I8) for table in pieces[:3])
     factor = offset - rank + look_up_bytes(pieces.bends, rank.min(_ENTRIES - 1)).view(I8)
-    signed = _interleaved(_negated(factor, upper), upper | 1)
+    signed = _interleaved(_negated(factor, upper), _negated(factor.like(_BASE_UNIT), upper))
     return list(map(dot_byte_pairs, _interleaved(slope, base), signed))
 
 
@@ -74,7 +75,8 @@ def _fit(plane: Plane) -> _Pieces:
     slopes, bases = np.mgrid[1:256, :256].reshape(2, -1, 1)
     pieces = _Pieces([], [], [], [])
     for ranks in np.arange(len(magnitudes)).reshape(_ENTRIES, -1):
-        wanted, bent = (magnitudes[ranks] - bases) / slopes + ranks, ranks[0] < _ENTRIES
+        bent = ranks[0] < _ENTRIES
+        wanted = (magnitudes[ranks] - bases * _BASE_UNIT) / slopes + ranks
         offsets = np.rint(wanted if bent else wanted.mean(axis=1, keepdims=True)).astype(int)
         errors = (((offsets - wanted) * slopes) ** 2).sum(axis=1)
         best = np.where(abs(offsets - ranks).max(axis=1) <= 127, errors, np.inf).argmin()
