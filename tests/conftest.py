@@ -57,6 +57,19 @@ def unmeasured(monkeypatch):
     monkeypatch.setattr(Measurement, "obey", lambda _, settings: settings)
 
 
+@pytest.fixture(params=["default", "mlx"])
+def either_runner(request, monkeypatch):
+    """Runs a test again with the CPU kernels out of reach, so on the runner that a Mac has."""
+    from anvil_mlx.cpu_compiler.graph import UnsupportedError
+
+    def refuse(*_):
+        raise UnsupportedError("this test is of MLX")
+
+    if request.param == "mlx":
+        monkeypatch.setattr("anvil_mlx.native.backends.CpuModel", refuse)
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny("qwen3", ...)` is the folder of a tiny random model. Copy it before changing it."""

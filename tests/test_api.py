@@ -118,6 +118,7 @@ def test_smollm_loses_little_even_with_outlier_keys(smollm, unmeasured, tmp_path
 
 @pytest.mark.parametrize("architecture", CACHE_FAMILIES)
 @pytest.mark.parametrize("ending", ["close", "reuse", "limit"])
+@pytest.mark.usefixtures("either_runner")
 def test_an_unfinished_stream_leaves_its_cache_as_it_was_read(tiny, architecture, ending):
     model, tokenizer = load(tiny(architecture), preset="off")
     tokenizer.eos_token_ids, cache, prompt = (), make_prompt_cache(model), random_tokens(20) * 3

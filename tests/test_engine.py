@@ -158,6 +158,7 @@ def test_cancelling_ends_with_done_and_keeps_the_work(tiny):
 
 
 @pytest.mark.parametrize("architecture", CACHE_FAMILIES)
+@pytest.mark.usefixtures("either_runner")
 def test_a_kept_prefix_gives_what_a_cold_start_gives(tiny, architecture):
     prompt, more = random_tokens(150), random_tokens(30, seed=1)
 

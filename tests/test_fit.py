@@ -59,7 +59,7 @@ def config_only(tmp_path):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("preset", ["auto", "off"])
-def test_predicted_bytes_are_the_real_ones(tiny, architecture, preset):
+def test_predicted_bytes_are_the_real_ones(tiny, architecture, preset, either_runner):
     folder = tiny(architecture, dtype="bfloat16")
     model, tokenizer = anvil_mlx.load(folder, preset=preset)
     cache = anvil_mlx.make_prompt_cache(model)
@@ -73,7 +73,7 @@ def test_predicted_bytes_are_the_real_ones(tiny, architecture, preset):
 
 
 def test_a_long_context_hybrid(config_only):
-    plan = fit(config_only(), ctx="256k", memory="64GB", preset="recommended")
+    plan = fit(config_only(), ctx="256k", memory="64GB", preset="recommended", kernels="metal")
     assert plan.kv_bytes_f16 == plan.presets["off"].kv_bytes == 16 * GIB
     assert plan.kv_bytes_f16 / plan.kv_bytes >= 4.25
     assert plan.kv_bytes_f16 / plan.presets["max"].kv_bytes >= 5.9

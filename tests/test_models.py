@@ -77,9 +77,11 @@ def test_a_compressed_cache_matches_decode_then_attend(architecture, tiny):
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "deepseek_v3"])
-def test_an_architecture_outside_the_seam_runs_uncompressed_and_says_so(architecture, tiny, caplog):
+def test_an_architecture_that_cannot_be_paged_runs_uncompressed_and_says_so(
+    architecture, tiny, caplog
+):
     with caplog.at_level(logging.WARNING):
-        model, _ = anvil_mlx.load(tiny(architecture))
+        model, _ = anvil_mlx.load(tiny(architecture), kernels="reference")
     assert "uncompressed" in caplog.text
     assert (model.info.type_k, model.info.type_v) == ("f16", "f16")
     stock, _ = mlx_lm.load(str(tiny(architecture)))
@@ -132,7 +134,7 @@ def test_weights_are_quantized_at_load_on_mlx(tiny):
 @pytest.mark.parametrize(
     ("architecture", "changes", "options", "cause"),
     [
-        ("qwen3_5", {}, {"kernels": "cpu"}, "Llama, Mistral"),
+        ("gemma2", {}, {"kernels": "cpu"}, "outside plain attention"),
         (
             "llama",
             {"quantization": {"bits": 4, "group_size": 32}},

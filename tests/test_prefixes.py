@@ -48,6 +48,7 @@ def finish(generation):
 
 @pytest.mark.parametrize("architecture", [*CACHE_FAMILIES, "gpt_oss"])
 @pytest.mark.parametrize(("preset", "chunk"), [("off", None), ("recommended", 32)])
+@pytest.mark.usefixtures("either_runner")
 def test_alone_batched_and_from_a_prefix_agree(tiny, architecture, preset, chunk):
     """What a compressed prefill sees depends on its chunks, so each way gets the same ones."""
     shared = random_tokens(160)
@@ -77,7 +78,7 @@ def test_alone_batched_and_from_a_prefix_agree(tiny, architecture, preset, chunk
 
 
 def test_mlx_runs_a_batch_in_one_pass(tiny, monkeypatch):
-    engine, shapes = engine_for(tiny("qwen3_5"), slots=2), []
+    engine, shapes = engine_for(tiny("qwen3_5"), slots=2, kernels="reference"), []
     kind = type(engine.model.runner.model)
     call = kind.__call__
     monkeypatch.setattr(
@@ -147,7 +148,7 @@ def test_sequences_take_turns_when_memory_is_short(tiny):
 
 
 def test_nothing_but_the_cache_grows_with_the_steps(tiny):
-    engine, sizes = engine_for(tiny("qwen3_5"), preset="off"), []
+    engine, sizes = engine_for(tiny("qwen3_5"), preset="off", kernels="reference"), []
     for index, _ in enumerate(engine.generate(Request([65, 66], max_tokens=250))):
         if index in (50, 240):
             mx.synchronize()
@@ -159,7 +160,8 @@ def test_nothing_but_the_cache_grows_with_the_steps(tiny):
     ("architecture", "dtype"),
     [("llama", "float32"), ("qwen3_5", "bfloat16"), ("gemma4_text", "float32")],
 )
-def test_a_prefix_survives_a_restart(tiny, architecture, dtype):
+def test_a_prefix_survives_a_restart(tiny, architecture, dtype, either_runner):
+    dtype = dtype if either_runner == "mlx" else "float32"  # or a prefill rounds the weights
     folder, prompt = tiny(architecture, dtype=dtype), random_tokens(400)
     first, _ = finish(start(engine_for(folder, disk_cache="1GB"), prompt))
     (file,) = entries.Kind.PROMPTS.folder.iterdir()

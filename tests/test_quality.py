@@ -77,7 +77,7 @@ def test_auto_measures_however_slow_the_model_with_one_exact_pass(sensitive, mon
         info = anvil_mlx.load(sensitive)[0].info
     assert "Measuring a turbo4/turbo3 cache: 100%" in caplog.text
     assert len(set(made) - {EXACT}) > 1 and made[-1].type_k == info.type_k
-    assert made.count(EXACT) == 3  # for the calibration, the exact pass and the noise
+    assert made.count(EXACT) == 4  # for the check, the calibration, the exact pass and the noise
 
 
 def test_on_mlxs_cpu_backend_auto_is_safe_says_so_and_stores_no_verdict(tiny, caplog):
@@ -102,7 +102,7 @@ def test_auto_allows_for_a_models_own_noise(tiny, tmp_path, monkeypatch):
     mx.eval(tensors)
     mx.save_safetensors(file, tensors)
     monkeypatch.setattr(MlxBackend, "can_measure", True)
-    loaded = anvil_mlx.load(folder)[0].loaded
+    loaded = anvil_mlx.load(folder, kernels="reference")[0].loaded
     assert loaded.settings.compressed
     caches = map(loaded.runner.new_cache, (EXACT, CacheSettings(*auto_preset.LADDER[-1])))
     finest = compare(loaded.runner, random_tokens(300), list(caches), 100)[1]

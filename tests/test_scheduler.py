@@ -35,6 +35,7 @@ class Panic(BaseException):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
 @pytest.mark.parametrize("stage", ["start", "draw", "fetch_token", "forward"])
+@pytest.mark.usefixtures("either_runner")
 def test_a_failure_at_any_stage_leaves_the_others_their_answers(tiny, architecture, stage):
     engine = engine_for(tiny(architecture), slots=4)
     requests = [request(20 + seed, seed) for seed in range(3)]

@@ -58,7 +58,7 @@ class CpuBackend(Backend):
     def weight_bytes(self, model: nn.Module, bits: int | None) -> int:
         from ..runners.cpu_weights import size_change
 
-        return super().weight_bytes(model, bits) + size_change(weights_of(model))
+        return super().weight_bytes(model, bits) + size_change(weights_of(model), bits)
 
     def unpaged_sizes(self, structure: ModelStructure, ctx: int) -> tuple[int, int, int]:
         specs = [x for n, x in self._model.lowered.states.items() if n not in self._model.paged]

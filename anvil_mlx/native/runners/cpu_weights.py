@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from ...cpu_compiler.graph import Weight
 from ...cpu_kernels.pool import Pool
-from ...cpu_kernels.weights import Encoding, Matrix, Stored, repack, symmetric
-from ..mlx_lm_adapter.quantization import quantization
+from ...cpu_kernels.weights import BLOCK, Encoding, Matrix, Stored, repack, symmetric
+from ..mlx_lm_adapter.quantization import quantization, weight_bytes
 
 # Half of each E8M0 scale, since the kernels' levels are twice mxfp4's values.
 _MXFP4_SCALES = np.exp2(np.clip(np.arange(256) - 128, -24, 15)).astype(np.float16)
@@ -46,20 +46,16 @@ def take_matrices(
     return matrices
 
 
-def size_change(modules: Mapping[Weight, nn.Module]) -> int:
-    """What quantized weights grow by in the kernels' encodings. Symmetric ones take less."""
-    total = 0
+def size_change(modules: Mapping[Weight, nn.Module], bits: int | None) -> int:
+    """What the weights grow by in the kernels' blocks and encodings. Symmetric ones take less."""
+    total = 0.0
     for weight, module in modules.items():
+        stored = size = weight_bytes(module, bits)
         if (encoding := Encoding.named(weight.encoding)).group:
-            count = weight.experts * weight.rows * weight.columns
-            sides = module.scales.nbytes * (1 if encoding.zero else 2)
-            total += (
-                count * encoding.bits // 8
-                + count * 4 // encoding.group
-                - module.weight.nbytes
-                - sides
-            )
-    return total
+            size = weight.experts * weight.rows * encoding.block_lines(weight.columns) * 4
+            size += module.bias.nbytes if "bias" in module else 0
+        total += size * (1 + -weight.rows % BLOCK / weight.rows) - stored
+    return int(total)
 
 
 def _stored(module: nn.Module, weight: Weight) -> Stored:
