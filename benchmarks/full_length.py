@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import anvil_mlx
+from anvil_mlx.cpu_compiler.lone_attention import LoneAttention
+from anvil_mlx.cpu_kernels.pool import Pool
 from anvil_mlx.kernels.interface import exact_shift
 from anvil_mlx.memory.budget import peak_memory
 from anvil_mlx.turboquant import pages
@@ -21,13 +23,13 @@ SHAPE = {"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
 TIMED = 32  # tokens decoded at each depth
 
 
-def attention_error(runner, cache):
-    """Of the last layer for the last token, against float64 over the decoded cache."""
-    layer, (steps,) = (
-        cache[-1],
-        [d._attention for d in runner._decoders.values() if d.specs[-1] is cache[-1].spec],
-    )
-    spec, buffers, window = layer.spec, layer.buffers, layer.open(0)
+def attention_error(layer):
+    """For a random query at the last position, against float64 over the dequantized cache."""
+    spec, buffers, window = layer.spec, layer.buffers, layer.last_window()
+    queries = np.random.default_rng(0).standard_normal((spec.heads, 1, spec.format.dim))
+    last = window.start - exact_shift(window.tail_page)
+    new_rows = (exact[:, last : last + 1] for exact in buffers.arrays[2:])
+    got = LoneAttention(spec, spec.heads, Pool(1))(window, queries, *new_rows)[:, 0]
     packed = window.pages_for(layer.offset - 1)
     tail = slice(
         packed * PAGE - exact_shift(window.tail_page), layer.offset - exact_shift(window.tail_page)
@@ -43,11 +45,11 @@ def attention_error(runner, cache):
         )
 
     keys = rows(spec.format.keys, buffers.key_pages, buffers.exact_keys)
-    scores = np.einsum("htd,hd->ht", keys, steps.qkv[0, : spec.heads]) / spec.format.dim**0.5
+    scores = np.einsum("htd,hd->ht", keys, queries[:, 0]) / spec.format.dim**0.5
     weights = np.exp(scores - scores.max(axis=1, keepdims=True))
     values = rows(spec.format.values, buffers.value_pages, buffers.exact_values)
     expected = np.einsum("ht,htd->hd", weights / weights.sum(axis=1, keepdims=True), values)
-    return np.linalg.norm(steps.out[0] - expected) / np.linalg.norm(expected)
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
 
 
 def run(folder, options):
@@ -68,7 +70,7 @@ def run(folder, options):
     print(
         f"Peak {peak / 2**20:.0f} MiB, planned {planned / 2**20:.0f} MiB: {peak / planned - 1:+.1%}"
     )
-    print(f"Relative error of attention: {attention_error(model.loaded.runner, cache):.4f}")
+    print(f"Relative error of attention: {attention_error(cache[-1]):.4f}")
 
 
 def warm_up(folder, options):

@@ -16,6 +16,7 @@ import numpy as np
 
 from anvil_mlx.decoding.sampling import Sampler
 from anvil_mlx.kv_cache.paged import PagedCache
+from anvil_mlx.kv_cache.sequence import SequenceCache
 from anvil_mlx.native.prefix_cache.disk import DiskPrefixes
 from anvil_mlx.native.prefix_cache.memory import Prefix
 from anvil_mlx.options import Sampling
@@ -108,14 +109,19 @@ def sampling(vocabulary):
 def prefix_look_up(entries):
     """Among prompts on disk that share their first 2,000 tokens, once the folder has been read."""
     spec = random_spec("turbo2", "turbo2", 16, heads=1)
-    disk = DiskPrefixes(entries, "any", 2**40, lambda: [PagedCache(spec, np.float16)])
-    prompts = np.random.default_rng(0).integers(0, 999, (entries, 2100), np.int32)
-    prompts[:, :2000] = prompts[0, :2000]
-    disk.save(Prefix(prompts[0], [PagedCache(spec, np.float16)]), last_chance=True)
-    for tokens in prompts[1:]:
-        disk._write(Prefix(tokens, [PagedCache(spec, np.float16)]))
-    assert (disk.load(prompts[-1], 0).tokens == prompts[-1]).all()
-    return seconds(lambda: disk.load(prompts[-1], 0), 5)
+
+    def new_cache():
+        return SequenceCache([PagedCache(spec, np.float16)])
+
+    disk = DiskPrefixes(str(entries), "any", 2**40, new_cache)
+    prompts = np.random.default_rng(0).integers(0, 999, (entries, 2400), np.int32)
+    prompts[:, :2000], prompts[:, 2000] = prompts[0, :2000], np.arange(entries)
+    for tokens in prompts:
+        disk.save(prefix := Prefix(new_cache(), tokens), last_chance=True)
+        disk.end_write(prefix, wait=True)
+    longer = np.append(prompts[-1], 1).astype(np.int32)
+    assert (disk.find(longer, 0).load().tokens == prompts[-1]).all()
+    return seconds(lambda: disk.find(longer, 0).load(), 5)
 
 
 def command(*arguments, expected=0):

@@ -113,6 +113,14 @@ def test_a_batch_and_a_copy_give_what_each_gives_alone(runner):
         assert errors_by_token(got, expected[-len(got) :]).max() < 5e-3
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_text"])
+def test_a_trim_that_a_layer_cannot_undo_is_refused(name):
+    runner = compiled(build(name))
+    runner.forward([Feed(random_tokens(150), cache := runner.new_cache(EXACT), 0)])
+    with pytest.raises(anvil_mlx.AnvilError, match="that far"):
+        cache.trim(20)
+
+
 @pytest.mark.parametrize(
     ("name", "reason"),
     [("gemma2", "outside plain attention"), ("mamba", "recurrence"), ("dbrx", "its Python")],

@@ -32,9 +32,10 @@ class Rewriter:
         self._next_states: dict[int, Callable[[Node], bool]] = {}  # tests of what the model keeps
 
     def constant(self, array: NDArray) -> Node:
-        """Equal ones are merged, so that all layers share RoPE's angles."""
+        """Small ones that are equal are merged, so that all layers share RoPE's angles."""
         node = Node("Constant", (), (array,), array.shape)
-        return self._nodes.setdefault((array.shape, array.tobytes()), node)
+        is_small = array.size <= 1024
+        return self._nodes.setdefault((array.shape, array.tobytes()), node) if is_small else node
 
     def add(
         self,

@@ -1,4 +1,4 @@
-"""Dense decoders on the CPU, in numba. `decoder` is the way in.
+"""Kernels for the CPU, in numba. `cpu_compiler` puts them together into a model.
 
-MLX's CPU backend spends 37 ms a token before any arithmetic, so nothing here calls it.
+`vector` is the language that they are written in, and `pool` runs them on several threads.
 """

@@ -82,6 +82,17 @@ def repacked_bytes(model: GgufModel) -> int:
     return sum(part.nbytes for part in _all_parts(model))
 
 
+def scale_bytes(model: GgufModel, *type_names: str) -> int:
+    """Of one float16 for each group of these tensors, where their groups come in pairs."""
+    tensors = (t for t in model.tensors.values() if t.type_name in type_names)
+    return sum(2 * math.prod(t.shape) // blocks.GROUP for t in tensors if t.shape[-1] % 64 == 0)
+
+
+def implied_bytes(model: GgufModel) -> int:
+    """Of the biases that are only a multiple of their scales."""
+    return scale_bytes(model, "Q4_0", "Q8_0", "Q6_K")
+
+
 class UnsavedRepack(ModelFolder):
     """A repack that cannot be kept. Its small files are temporary, and its weights in memory."""
 
@@ -135,6 +146,7 @@ def _write_small_files(model: GgufModel, folder: Path) -> None:
 
 def _config(model: GgufModel) -> Config:
     config = model.config | {"repacked_from": model.name, "repacked_type": model.main_type}
+    config["repacked_implied_bytes"] = implied_bytes(model)
     if model.architecture.startswith("gemma") and model.main_type == "F16":
         config["repacked_type"] = "BF16"  # what it computes in: Gemma's activations overflow F16
     if any(tensor.type_name in blocks.QUANTIZED for tensor in model.tensors.values()):

@@ -19,6 +19,7 @@ from .sequence import LayerCache, SequenceCache
 from .sizes import page_capacity
 
 _OVERREAD = 4  # rows past the last token that the kernels may read
+_TOO_FAR = "A recurrent or sliding-window cache cannot be trimmed that far."
 
 
 class CpuState:
@@ -62,7 +63,7 @@ class CpuState:
 
     def trim(self, count: int) -> int:
         if count > self._undoable:
-            raise AnvilError("A recurrent or sliding-window cache cannot be trimmed that far.")
+            raise AnvilError(_TOO_FAR)
         self.offset, self._undoable = self.offset - count, self._undoable - count
         return count
 
@@ -138,7 +139,10 @@ class RowCache(CpuState):
         return not self._shift
 
     def trim(self, count: int) -> int:
-        return super().trim(min(count, self.offset))
+        length = max(self.offset - count, 0)
+        if self.resume_point(length) < length:  # the next token would look before the first row
+            raise AnvilError(_TOO_FAR)
+        return super().trim(self.offset - length)
 
     def snapshot(self) -> object:
         return self.offset if self.always_rewinds else super().snapshot()

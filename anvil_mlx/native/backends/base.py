@@ -12,6 +12,7 @@ from ...kv_cache.settings import CacheSettings
 from ...memory.budget import Budget, memory_budget
 from ...metal_kernels.selfcheck import Variant
 from ...options import ModelOptions
+from ...store.files import ModelFiles
 from ...turboquant.layout import PAGE
 from ..mlx_lm_adapter import quantization
 from ..mlx_lm_adapter.structure import ModelStructure, examine
@@ -66,6 +67,10 @@ class Backend(ABC):
 
     def weight_bytes(self, model: nn.Module, bits: int | None) -> int:
         return quantization.weight_bytes(model, bits)
+
+    def gguf_size_change(self, files: ModelFiles) -> int:
+        """What only a GGUF's tensor types can tell of the weights' size in memory."""
+        return 0
 
     @abstractmethod
     def scratch_bytes(self, structure: ModelStructure, settings: CacheSettings, ctx: int) -> int:

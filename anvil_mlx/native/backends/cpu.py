@@ -12,6 +12,7 @@ from ...cpu_compiler.graph import UnsupportedError
 from ...derived import entries
 from ...derived.keys import key
 from ...errors import OptionError
+from ...gguf_import import repack
 from ...kernels.interface import CPU_CHUNK, Buffers, LayerSpec
 from ...kernels.reference import ReferenceKernels
 from ...kernels.synthetic import random_window
@@ -19,6 +20,8 @@ from ...kv_cache.cpu_layers import RowSpec
 from ...kv_cache.settings import CacheSettings
 from ...memory.budget import usable_cores
 from ...metal_kernels.selfcheck import Variant
+from ...store.files import ModelFiles
+from ...store.gguf_model import GgufModel
 from ..mlx_lm_adapter.matrices import weights_of
 from ..mlx_lm_adapter.structure import ModelStructure
 from ..mtp.head import MtpHead
@@ -59,6 +62,11 @@ class CpuBackend(Backend):
         from ..runners.cpu_weights import size_change
 
         return super().weight_bytes(model, bits) + size_change(weights_of(model), bits)
+
+    def gguf_size_change(self, files: ModelFiles) -> int:
+        if isinstance(files, GgufModel):  # not yet repacked, so `weight_bytes` was not asked
+            return repack.scale_bytes(files, "MXFP4") // 2 - repack.implied_bytes(files)
+        return -files.config.get("repacked_implied_bytes", 0)
 
     def unpaged_sizes(self, structure: ModelStructure, ctx: int) -> tuple[int, int, int]:
         specs = [x for n, x in self._model.lowered.states.items() if n not in self._model.paged]

@@ -53,6 +53,7 @@ class LoadPlan:
             self.structure = backend.examine(model)
 
         weights = weights or backend.weight_bytes(model, self.bits)
+        weights += backend.gguf_size_change(files)
         self.drafts = choice.choose(
             options.draft, files, model, self.structure, may_download, nodes
         )

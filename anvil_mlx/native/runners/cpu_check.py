@@ -29,7 +29,7 @@ def difference(
     executable: Executable,
     states: States,
 ) -> float:
-    """The largest relative error at a position. `executable` has only the bare matrices."""
+    """The relative error at the second worst position. `executable` has only the bare matrices."""
     random, tokens = np.random.default_rng(0), list(range(1, 1 + sum(_PASSES)))
     # For each position and weight, each call's operands and then its result.
     calls: dict[tuple[int, Weight], list[list[NDArray]]] = defaultdict(list)
