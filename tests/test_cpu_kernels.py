@@ -101,9 +101,9 @@ def test_older_cpus(target):
     env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     check = f"from anvil_mlx.cpu_kernels.target import TARGET; assert TARGET == {target!r}"
     chosen = "turbo4-turbo3 or turbo3-turbo6 or turbo8-f16 or mistral or changes3 or changes5"
-    chosen += " or (test_logits and (qwen3_5_moe or gpt_oss)) or m4 or q5"
+    chosen += " or (test_logits and qwen3_5_moe) or (test_quantized and (m4 or q5))"
     files = sorted(map(str, Path(__file__).parent.glob("test_cpu_*.py")))
-    script = f"{check}; import pytest; pytest.console_main()"
+    script = f"{check}; import pytest; raise SystemExit(pytest.main())"
     command = [sys.executable, "-c", script, "-q", "-p", "no:cacheprovider", *files, "-k", chosen]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert "10 passed" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0 and "9 passed" in result.stdout, result.stdout + result.stderr

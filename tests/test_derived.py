@@ -167,7 +167,9 @@ def test_nothing_derived_from_one_model_serves_another(tiny, tiny_gguf, own_mode
     ]:
         options, before = change(), len(upkeep.stored(Kind.CALIBRATIONS))
         assert answer(path, **options)[1] == 0
-        assert len(upkeep.stored(Kind.CALIBRATIONS)) == before + 2  # and auto's record
+        assert (
+            len(upkeep.stored(Kind.CALIBRATIONS)) == before + 3
+        )  # with auto's record and the check
         assert answer(path, **options)[1] == 399
 
 
@@ -202,7 +204,11 @@ def test_a_damaged_kernel_is_compiled_again_and_cache_clears_every_kind(tiny_ggu
         stray.write_text("the user's")
     assert {entry["holds"] for entry in report("cache", env=env)["entries"]} == {
         *("a prompt of 402 tokens", "repacked weights", "a calibration", "compiled CPU kernels"),
-        *("what cache settings lose", "a damaged or outdated entry"),
+        *(
+            "what cache settings lose",
+            "a check of the compiled model",
+            "a damaged or outdated entry",
+        ),
     }
     assert answer(tiny_gguf)[1] == 399
     succeeds("cache", "clear", env=env)

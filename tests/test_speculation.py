@@ -74,17 +74,9 @@ def answers(loaded, prompts, count, drafters=None, **request):
     ]
 
 
-@pytest.mark.parametrize(
-    ("architecture", "kernels"),
-    [
-        ("llama", "cpu"),
-        ("llama", "reference"),
-        ("qwen3_5", "reference"),
-        ("gemma4_text", "reference"),
-    ],
-)
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5", "gemma4_text"])
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
 @pytest.mark.parametrize("slots", [1, 2])
-@pytest.mark.usefixtures("either_runner")
 def test_every_acceptance_count_gives_plain_decodings_tokens(
     tiny, always_draft, architecture, kernels, slots
 ):
@@ -227,7 +219,7 @@ def check_head(loaded, name):
         scored = row > row.min() if "centroids" in name else row < np.inf
         np.testing.assert_allclose(np.array(logits)[0, 0][scored], row[scored], atol=tolerance)
         assert head.compiled or np.isfinite(logits).sum() == scored.sum()
-        token = mx.array([[row.argmax()]])
+        token = mx.array([[int(row.argmax())]])
 
 
 @pytest.mark.parametrize(("target", "head"), HEADS)

@@ -89,7 +89,7 @@ class CpuBackend(Backend):
 
         path, label = (
             entries.Kind.CALIBRATIONS.path(key(identity, "check")),
-            entries.Label(name, "a check"),
+            entries.Label(name, "a check of the compiled model"),
         )
         error = float(
             entries.remembered(path, label, lambda: b"%f" % self._runner.difference_from(model))
