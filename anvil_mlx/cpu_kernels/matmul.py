@@ -280,13 +280,16 @@ def _integer_products(
             for offset in range(0, words, LANES):
                 upcoming.prefetch(group * words + offset)
         codes = header + (second * (encoding.group_lines // 2) + 1) * BLOCK
-        sums, floats = _run_products(encoding, codes, cells, run), cells.read_line(header.of(F32))
+        cells.read_line(header)  # for its prefetches, which do best in the order of addresses
+        sums = _run_products(encoding, codes, cells, run)
         headers = [group_header(header + second * LANES, half) for half in cells.halves]
         for cell, (operand, half) in enumerate(cells):
             step, total = map((_run_sums(operand, columns) + run * 2).scalar, (0, 1))
             x, (scale, bias) = sums[cell].to_float(), headers[half]
             if encoding.bits == 16:
-                totals[cell] = (x * step).fma(floats[half], totals[cell])
+                totals[cell] = (x * step).fma(
+                    header.of(F32).load(cells.halves[half] * LANES), totals[cell]
+                )
             elif encoding.zero:
                 totals[cell] = x.fma(step, total).fma(scale, totals[cell])
             else:
@@ -323,15 +326,24 @@ def _run_products(encoding: Encoding, codes: Pointer, cells: _Cells, run: Value)
 
     # As many lines as a narrow sum can take: each adds 4 products of a level and up to 127.
     top = max(MXFP4_LEVELS) if encoding.kind == "m4" else 2**encoding.bits - 1
-    span = 2**15 // (4 * 127 * top) if bits == 4 and NARROW_SUMS else lines
-    spans = [
-        loop(span, partial(add_line, first), [zeros(I32)] * (len(cells) * chains))
-        for first in range(0, lines, span)
-    ]
-    wide = [
-        reduce(Value.__add__, map(widened, x) if bits == 4 else x) for x in zip(*spans, strict=True)
-    ]
-    return _merge_chains(wide, chains)
+    # A lone row waits for memory, and there LLVM would unroll a span and bunch its prefetches.
+    span = 1 if cells.is_lone else 2**15 // (4 * 127 * top)
+    nothing = [zeros(I32)] * (len(cells) * chains)
+
+    def add_span(first: int, line: Value, totals: list[Value]) -> list[Value]:
+        sums = nothing[:]
+        if highs or span == 1:  # unrolled, for constant shifts
+            for offset in range(span):
+                sums = add_line(first + offset, line, sums)
+        else:
+            sums = loop(span, partial(add_line, first), sums)
+        return [total + widened(x) for total, x in zip(totals, sums, strict=True)]
+
+    if bits > 4 or not NARROW_SUMS:
+        return _merge_chains(loop(lines, partial(add_line, 0), nothing), chains)
+    if span == 1:
+        return loop(lines, partial(add_span, 0), nothing)
+    return reduce(lambda x, first: add_span(first, run.like(0), x), range(0, lines, span), nothing)
 
 
 def _merge_chains(sums: list[Value], chains: int) -> list[Value]:
