@@ -1,6 +1,7 @@
 """Runs a lowered model on batches."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, compress
 from typing import Any
 
 import numpy as np
@@ -55,10 +56,10 @@ class Executable:
         sequences: Sequence[States],
         extents: Sequence[tuple[int, int]],
         inputs: Sequence[Sequence[int] | NDArray],
-        wanted: Sequence[int],
+        outputs: Sequence[int],
         watcher: Watcher | None = None,
     ) -> list[NDArray]:
-        """The logits of the `wanted` tokens of the batch, then each other output for all tokens.
+        """The logits of each sequence's last `outputs` tokens, then other outputs for all tokens.
 
         `extents` are each sequence's (position, new tokens). `inputs` have a row for each token.
         """
@@ -73,10 +74,13 @@ class Executable:
                 array[: batch.tokens] = np.reshape(rows, (batch.tokens, -1))
             self._run(self._body, watcher, opened[0])
             others = [array[: batch.tokens].copy() for array in self._outputs[1:]]
-            if wanted:
+            ends = zip(accumulate(lengths), outputs, strict=True)
+            if wanted := [row for end, count in ends for row in range(end - count, end)]:
                 for array in self._carried if wanted[-1] >= len(wanted) else ():
                     array[: len(wanted)] = array[wanted]
-                batch.tokens = len(wanted)
+                if len(wanted) < batch.tokens:
+                    last = [(sum(x) - n, n) for x, n in zip(extents, outputs, strict=True) if n]
+                    self._describe(list(compress(opened, outputs)), last)
                 self._run(self._logits, watcher, opened[0])
             logits = self._outputs[0][: len(wanted)].copy()
         for states, views, length in zip(sequences, opened, lengths, strict=True):

@@ -26,7 +26,7 @@ class LoneAttention:
         """All are (heads, tokens, dim)."""
         self._window, length = window, window.length
         inputs = [rows.swapaxes(0, 1) for rows in (queries, keys, values)]
-        (out,) = self._executable.run([{0: self}], [(window.start, length)], inputs, range(length))
+        (out,) = self._executable.run([{0: self}], [(window.start, length)], inputs, [length])
         return out.reshape(length, len(queries), -1).swapaxes(0, 1)
 
     def open(self, length: int) -> Window:

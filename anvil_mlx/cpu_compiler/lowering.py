@@ -34,6 +34,10 @@ class Lowered:
     homes: dict[Buffer, Buffer]  # buffers that are never alive together share a home
 
     @property
+    def steps_for_logits(self) -> list[Step]:
+        return self.steps[self.first_for_logits :]
+
+    @property
     def matrices(self) -> list[tuple[Weight, ...]]:
         steps = (s for s in self.steps if s.operation in ("Lookup", "Product"))
         return list(dict.fromkeys(step.arguments for step in steps))
@@ -90,20 +94,30 @@ def lower(graph: Graph) -> Lowered:
     outputs = [writer.contiguous(values[node]) for node in graph.outputs]
     end_glue()
 
-    for_all = {view.buffer for view in outputs[1:]}
-    ends = [
-        index + 1
-        for index, step in enumerate(steps)
-        if step.operation in STATEFUL or any(view.buffer in for_all for view in step.writes)
-    ]
     homes = _homes([Step("", [], inputs, ()), *steps, Step("", outputs, [], ())])
-    return Lowered(steps, inputs, outputs, graph.states, max(ends, default=0), homes)
+    return Lowered(steps, inputs, outputs, graph.states, _first_for_logits(steps, outputs), homes)
 
 
 def views_in(value: Expression) -> list[View]:
     if isinstance(value, Call):
         return [view for operand in value.operands for view in views_in(operand)]
     return [value] if isinstance(value, View) else []
+
+
+def _first_for_logits(steps: list[Step], outputs: list[View]) -> int:
+    """Layers that only read an earlier layer's cache, as Gemma 4's last do, come after it too."""
+    for_all, appended, first = {view.buffer for view in outputs[1:]}, set(), 0
+    for index, step in enumerate(steps):
+        if step.operation == "Append":
+            appended.add(step.arguments[0])
+        elif step.operation == "Attend" and step.arguments[0] in appended:  # it encodes the pages
+            appended.remove(step.arguments[0])
+            first = index + 1
+        elif step.operation in ("Convolve", "Recur") or any(
+            v.buffer in for_all for v in step.writes
+        ):
+            first = index + 1
+    return first
 
 
 def _product_key(node: Node) -> tuple[object, ...]:

@@ -71,9 +71,8 @@ class CpuBackend(Backend):
     def unpaged_sizes(self, structure: ModelStructure, ctx: int) -> tuple[int, int, int]:
         specs = [x for n, x in self._model.lowered.states.items() if n not in self._model.paged]
         rows = [spec for spec in specs if isinstance(spec, RowSpec)]
-        kv, windows = (
-            sum(x.bytes_at(ctx) for x in xs) for xs in (rows, [x for x in rows if x.window])
-        )
+        kv = sum(spec.bytes_at(ctx) for spec in rows)
+        windows = sum(spec.bytes_at(ctx) for spec in rows if spec.window)
         state = sum(spec.bytes_at(ctx) for spec in specs) - kv
         return kv, state, windows + state
 
@@ -87,13 +86,10 @@ class CpuBackend(Backend):
     def verify(self, model: nn.Module, identity: str, name: str) -> None:
         from ..runners.cpu_check import TOLERANCE
 
-        path, label = (
-            entries.Kind.CALIBRATIONS.path(key(identity, "check")),
-            entries.Label(name, "a check of the compiled model"),
-        )
-        error = float(
-            entries.remembered(path, label, lambda: b"%f" % self._runner.difference_from(model))
-        )
+        path = entries.Kind.CALIBRATIONS.path(key(identity, "check"))
+        label = entries.Label(name, "a check of the compiled model")
+        kept = entries.remembered(path, label, lambda: b"%f" % self._runner.difference_from(model))
+        error = float(kept)
         if not error <= TOLERANCE:
             raise MiscompiledError(f"Compiled for the CPU, this model is {error:.0%} off mlx-lm's")
 

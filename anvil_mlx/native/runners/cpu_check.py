@@ -53,9 +53,7 @@ def difference(
     logits, position = [], 0
     for count in _PASSES:
         inputs = tokens[position : position + count], range(position, position + count)
-        logits += list(
-            executable.run([states], [(position, count)], inputs, range(count), make_up)[0]
-        )
+        logits += list(executable.run([states], [(position, count)], inputs, [count], make_up)[0])
         position += count
 
     def stand_in(

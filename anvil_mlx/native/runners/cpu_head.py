@@ -19,20 +19,20 @@ class CompiledHead:
         self._find = find
 
     def step(self, cache: Cache, tokens: mx.array, hidden: mx.array) -> tuple[mx.array, mx.array]:
-        rows, size = self._run(cache, tokens, hidden, range(tokens.size))[None], hidden.shape[-1]
+        rows, size = self._run(cache, tokens, hidden, tokens.size)[None], hidden.shape[-1]
         return mx.array(rows[..., :-size]), mx.array(rows[..., -size:])
 
     def prefill(self, cache: Cache, tokens: mx.array, hidden: mx.array) -> None:
-        self._run(cache, tokens, hidden, range(0))
+        self._run(cache, tokens, hidden, 0)
 
-    def _run(self, cache: Cache, tokens: mx.array, hidden: mx.array, wanted: range) -> np.ndarray:
+    def _run(self, cache: Cache, tokens: mx.array, hidden: mx.array, outputs: int) -> np.ndarray:
         executable, targets = self._find(cache)
         states: dict[int, Any] = dict(enumerate(MtpCache.of(cache).layers[:-1]))
         start = position = states[0].offset if states else cache.offset
         if not states:  # it attends as the last cached token did, from the position after it
             states, start = {n: _ReadOnly(state) for n, state in targets.items()}, start - 1
         inputs = np.array(tokens), range(position, position + tokens.size), np.array(hidden)
-        return executable.run([states], [(start, tokens.size)], inputs, wanted)[0]
+        return executable.run([states], [(start, tokens.size)], inputs, [outputs])[0]
 
 
 class _ReadOnly:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -138,7 +139,10 @@ class CpuRunner(Runner):
             keys = window.buffers.exact_keys[:, : window.length]
             seen.append(Observation(layer, queries.copy(), np.array(keys, np.float32)))
 
-        self.forward([Feed(tokens, _WatchedCache(self.new_cache(EXACT), note), outputs=0)])
+        # Layers that share a cache run only for the tokens whose logits are asked for.
+        shares = any(s.operation == "Attend" for s in self._model.lowered.steps_for_logits)
+        cache = _WatchedCache(self.new_cache(EXACT), note)
+        self.forward([Feed(tokens, cache, outputs=len(tokens) if shares else 0)])
         return seen
 
     def _compile(self, settings: CacheSettings) -> _Programs:
@@ -181,8 +185,7 @@ class CpuRunner(Runner):
         sequences = [self._states(feed.cache) for feed in feeds]
         tokens: list[int] = []
         positions: list[int] = []
-        wanted: list[int] = []  # the tokens that need logits
-        extents, spans = [], []
+        extents, outputs = [], [feed.outputs for feed in feeds]
         for feed, states in zip(feeds, sequences, strict=True):
             start, *others = {state.offset for state in states.values()}
             if others:  # the kernels check no bounds
@@ -190,8 +193,6 @@ class CpuRunner(Runner):
             tokens += map(int, feed.tokens)
             positions += range(start, start + len(feed.tokens))
             extents.append((start, len(feed.tokens)))
-            spans.append(slice(len(wanted), len(wanted) + feed.outputs))
-            wanted += range(len(tokens) - feed.outputs, len(tokens))
         watch = getattr(feeds[0].cache, "watch", None)
 
         def watcher(step: Step, windows: Mapping[int, Window]) -> None:
@@ -204,11 +205,11 @@ class CpuRunner(Runner):
                 watch(self._model.paged[number], windows[number], queries)
 
         inputs = tokens, positions
-        logits, *hidden = executable.run(sequences, extents, inputs, wanted, watch and watcher)
+        logits, *hidden = executable.run(sequences, extents, inputs, outputs, watch and watcher)
         for rows in hidden:
             ends = np.cumsum([length for _, length in extents])
             self._hidden.update(zip(map(id, feeds), np.split(rows, ends), strict=False))
-        return [logits[span] for span in spans]
+        return [logits[end - n : end] for end, n in zip(accumulate(outputs), outputs, strict=True)]
 
 
 class _WatchedCache(SequenceCache):
