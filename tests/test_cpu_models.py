@@ -26,7 +26,7 @@ from .support.compiled import (
     errors_from_mlx_lm,
     logits_in_passes,
 )
-from .support.every_architecture import build
+from .support.every_architecture import CONFIGS, build
 from .support.tiny_models import random_tokens
 
 guarded = guards.guarded
@@ -53,6 +53,11 @@ def runner(request):
 @pytest.mark.parametrize("name", VARIED)
 def test_logits_match_mlx_lm(name):
     assert agrees(errors_from_mlx_lm(build(name)))
+
+
+def test_a_recurrent_state_of_several_strips(monkeypatch):
+    monkeypatch.setitem(CONFIGS["qwen3_5"], "linear_value_head_dim", 128)
+    assert agrees(errors_from_mlx_lm(build("qwen3_5")))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""mlx-lm's architectures through the seam."""
+"""mlx-lm's architectures on Anvil's cache."""
 
 import logging
 

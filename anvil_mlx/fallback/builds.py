@@ -36,11 +36,9 @@ class Build:
 
     @property
     def name(self) -> str:
-        return (
-            "llama-cpp-python"
-            if not self.server
-            else "llama-server" + ", turbo build" * self.has_turbo
-        )
+        if not self.server:
+            return "llama-cpp-python"
+        return "llama-server, turbo build" if self.has_turbo else "llama-server"
 
     @property
     def backend(self) -> str:

@@ -42,7 +42,7 @@ class CacheSettings:
 
     @property
     def name(self) -> str:
-        return f"{self.type_k}{'+qjl' * self.qjl}/{self.type_v}"
+        return f"{self.type_k}{'+qjl' if self.qjl else ''}/{self.type_v}"
 
     def page_format(self, dim: int) -> PageFormat:
         return _one_of_each(self.type_k, self.type_v, dim, self.qjl)

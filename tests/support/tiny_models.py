@@ -62,7 +62,7 @@ ARCHITECTURES = {
     },
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 32},
     "nanbeige": {"num_loops": 2},  # runs its layers twice, with a cache for each time
-    "gemma2": {},  # soft-caps its scores by hand, which the seam cannot serve
+    "gemma2": {},  # soft-caps its scores by hand, so its cache cannot be paged
     "deepseek_v3": {  # MLA
         "num_key_value_heads": 4,
         "kv_lora_rank": 32,
